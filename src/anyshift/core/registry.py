@@ -1,0 +1,58 @@
+"""Things looked up by name: the built-in ones, and those that other packages add."""
+
+import importlib
+import logging
+import pkgutil
+from collections.abc import Iterator
+from importlib.metadata import entry_points
+from typing import Any, Generic, TypeVar
+
+from anyshift.core.errors import UserError, suggest
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Entry = TypeVar("Entry")
+
+
+class Registry(Generic[T]):
+    """Entries by their `name` attribute.
+
+    The first look-up imports every module of `package` and every entry point in the group of the
+    same name, so adding an entry means adding one file that calls `register`.
+    """
+
+    def __init__(self, kind: str, package: str) -> None:
+        self.kind = kind
+        self.package = package
+        self._entries: dict[str, Any] = {}
+        self._loaded = False
+
+    def register(self, entry: Entry) -> Entry:
+        name = entry.name  # type: ignore[attr-defined]
+        if self._entries.setdefault(name, entry) is not entry:
+            raise UserError(f"The {self.kind} name '{name}' is already taken.")
+        return entry
+
+    def __getitem__(self, name: str) -> T:
+        if name not in self:
+            raise UserError(f"Unknown {self.kind} '{name}'. {suggest(name, self)}")
+        return self._entries[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._load()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self._load()))
+
+    def _load(self) -> dict[str, Any]:
+        if not self._loaded:
+            self._loaded = True
+            for module in pkgutil.iter_modules(importlib.import_module(self.package).__path__):
+                importlib.import_module(f"{self.package}.{module.name}")
+            for point in entry_points(group=self.package):
+                try:
+                    self.register(point.load())
+                except Exception as error:  # one broken plug-in must not disable the rest
+                    log.warning(f"Could not load the {self.kind} '{point.value}': {error}")
+        return self._entries

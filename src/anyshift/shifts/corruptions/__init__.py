@@ -1,0 +1,5 @@
+"""The 19 corruptions of CIFAR-10-C and ImageNet-C (Hendrycks and Dietterich, 2019)."""
+
+from anyshift.shifts.corruptions.catalogue import CORRUPTIONS, corrupt, parse_corruptions
+
+__all__ = ["CORRUPTIONS", "corrupt", "parse_corruptions"]

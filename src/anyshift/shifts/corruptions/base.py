@@ -1,0 +1,77 @@
+"""What the corruptions share: their form, their random draws, and quantisation."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+
+# 84 lies as far from 32 as from 224, by ratio.
+LARGEST_SMALL_SIDE = 84
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Images to corrupt. Each has its own generator, so no image's draws depend on another's."""
+
+    pixels: np.ndarray  # (n, S, S, 3), uint8
+    generators: Sequence[np.random.Generator]
+    frost: Path | None = None
+
+    @property
+    def side(self) -> int:
+        return self.pixels.shape[1]
+
+    def floats(self) -> np.ndarray:
+        return self.pixels / np.float32(255)
+
+    def normal(self, *shape: int) -> np.ndarray:
+        """Standard normal values, (n, *shape)."""
+        return np.stack([rng.standard_normal(shape, np.float32) for rng in self.generators])
+
+    def uniform(self, low: float, high: float, *shape: int) -> np.ndarray:
+        """Values from `low` up to `high`, (n, *shape)."""
+        unit = np.stack([rng.random(shape, np.float32) for rng in self.generators])
+        return low + (high - low) * unit
+
+
+@dataclass(frozen=True)
+class Corruption:
+    """A function of a batch and some constants, with those constants for severities 1 to 5."""
+
+    function: Callable[..., np.ndarray]
+    small: Sequence[Any]  # as in CIFAR-10-C
+    large: Sequence[Any]  # as in ImageNet-C
+
+    def __call__(self, batch: Batch, severity: int) -> np.ndarray:
+        table = self.small if batch.side <= LARGEST_SMALL_SIDE else self.large
+        row = table[severity - 1]
+        result = self.function(batch, *row if isinstance(row, tuple) else (row,))
+        return result if result.dtype == np.uint8 else quantise(result)
+
+
+def severities(
+    small: Sequence[Any], large: Sequence[Any]
+) -> Callable[[Callable[..., np.ndarray]], Corruption]:
+    """Give a function its constants. It returns bytes, or floats that are clipped to [0, 1]."""
+    return lambda function: Corruption(function, small, large)
+
+
+def quantise(x: np.ndarray) -> np.ndarray:
+    """Bytes by truncation, as in the released sets.
+
+    The small offset keeps float32 error from costing an unchanged value a whole level.
+    """
+    return np.clip(x * 255 + 1e-3, 0, 255).astype(np.uint8)
+
+
+def gaussian(
+    images: np.ndarray, sigma: float, cut: float = 4, border: int = cv2.BORDER_REPLICATE
+) -> np.ndarray:
+    """Each image blurred by a Gaussian that ends `cut` standard deviations from its centre."""
+    width = 2 * int(cut * sigma + 0.5) + 1
+    if width == 1:
+        return images
+    return np.stack([cv2.GaussianBlur(x, (width, width), sigma, borderType=border) for x in images])

@@ -1,0 +1,51 @@
+"""What a reader knows of a source before any image is decoded."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Fetch = Callable[[Sequence[int]], Iterator[Any]]
+
+
+@dataclass
+class Listing:
+    name: str
+    paths: list[str]
+    labels: list[str]
+    """A class name for each input; empty if it has none."""
+    fetch: Fetch
+    """Yields something that `decode` takes, or the `UnreadableImage`, for each rising index."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    declared: Sequence[str] = ()
+    """Classes that the source names, whether or not they have images."""
+    origin: str | None = None
+    """The source's identity in the cache. Without one, nothing is kept."""
+    stamp: Callable[[int], str] = str
+    """Text that identifies an input, and changes when the input does."""
+
+
+def file_stamp(path: str | Path) -> str:
+    try:
+        status = os.stat(path)  # noqa: PTH116 (a Path for each of 200,000 files takes seconds)
+    except (OSError, ValueError):
+        return f"{path}:missing"
+    # The change time catches a file that was replaced by a copy that kept its dates.
+    return f"{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+
+def list_files(name: str, files: list[str], labels: list[str], origin: Path | None) -> Listing:
+    """A listing of image files."""
+
+    def stamp(index: int) -> str:
+        return f"{os.path.basename(files[index])}:{file_stamp(files[index])}"  # noqa: PTH119
+
+    return Listing(
+        name,
+        paths=files,
+        labels=labels,
+        fetch=lambda indices: (files[index] for index in indices),
+        origin=str(origin.resolve()) if origin else None,
+        stamp=stamp,
+    )

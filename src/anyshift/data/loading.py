@@ -1,0 +1,152 @@
+"""From any source to an `ImageSet`."""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from anyshift.core.errors import UserError
+from anyshift.data.decoding import Decoding
+from anyshift.data.imageset import ImageSet, Skipped, concatenate
+from anyshift.data.listing import Listing
+from anyshift.data.materialize import derive, materialize
+from anyshift.data.names import composed, folded, natural, some
+from anyshift.data.sources import read_sources
+
+log = logging.getLogger(__name__)
+
+Role = Literal["train", "test", "all"]
+
+_MOST_NAMED = 50  # skipped files that are logged one by one
+
+
+def load_images(
+    source: Any,
+    decoding: Decoding,
+    *,
+    role: Role = "all",
+    strict: bool = False,
+    classes: Sequence[str] | None = None,
+) -> ImageSet:
+    """Read a source, or a list of sources in the order given.
+
+    Of a source with its own splits, the role `train` takes the training and validation rows, and
+    `test` takes the test rows, else the validation rows. Both keep only labelled images. With
+    `strict`, an unreadable image is an error. `classes`, a model's, helps to read unclear layouts.
+    """
+    parts = [_load_part(part, decoding, role) for part in read_sources(source, classes)]
+    if not parts:
+        raise UserError("No images were given.")
+    if len({part.name for part in parts if part.classes}) > 1:
+        parts = [_with_domain(part) for part in parts]
+    images = concatenate(parts)
+    _report_skipped(images, strict)
+    return images
+
+
+def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> ImageSet:
+    if isinstance(part, ImageSet):
+        indices = _rows_for(role, part.name, part.columns.get("split"), part.labels >= 0)
+        images = part if len(indices) == len(part) else part.subset(indices)
+        if images.decoding.size != decoding.size:
+            images = derive(images, "resized", lambda pixels, _: pixels, decoding)
+    else:
+        labelled = np.array([bool(label) for label in part.labels], bool)
+        indices = _rows_for(role, part.name, part.columns.get("split"), labelled)
+        images = _decode(part, indices, decoding)
+    return images if role == "all" else _only_labelled(images, role)
+
+
+def _rows_for(role: Role, name: str, column: Any, labelled: np.ndarray) -> np.ndarray:
+    if role == "all" or column is None or not any(column):
+        return np.arange(len(labelled))
+    splits = np.asarray(column)
+    if role == "train":
+        if not (splits == "train").any():
+            raise UserError(f"{name}: has no training split, only {some(natural(column))}.")
+        if unassigned := np.count_nonzero(splits == ""):
+            log.warning(f"{name}: left out {unassigned} images that are in no split.")
+        if held_out := np.count_nonzero(splits == "test"):
+            log.info(f"{name}: its {held_out} test images are kept out of training.")
+        return np.flatnonzero(np.isin(splits, ("train", "val")))
+    for split, word in (("test", "test"), ("val", "validation")):
+        if labelled[splits == split].any():
+            log.info(f"{name}: using its {word} split ({np.sum(splits == split)} images).")
+            return np.flatnonzero(splits == split)
+    if (splits == "test").any():
+        raise UserError(f"{name}: its test split has no labels, so it cannot be scored.")
+    log.info(f"{name}: has no test or validation split; using all {len(splits)} images.")
+    return np.arange(len(splits))
+
+
+def _decode(listing: Listing, indices: np.ndarray, decoding: Decoding) -> ImageSet:
+    store, rows, causes = materialize(listing, indices, decoding)
+    kept = indices[rows >= 0].tolist()
+    labels = [listing.labels[index] for index in kept]
+    classes = natural(set(labels) - {""})
+    named = {*map(composed, listing.declared), *(listing.labels[index] for index in causes)}
+    if classes and (empty := natural(named - {"", *classes})):
+        log.warning(f"{listing.name}: left out classes with no readable image: {some(empty)}.")
+    spellings = Counter(map(folded, classes))
+    if alike := [name for name in classes if spellings[folded(name)] > 1]:
+        log.warning(f"{listing.name}: kept as separate classes despite their names: {some(alike)}.")
+    number = {name: label for label, name in enumerate(classes)}
+    unread = zip(np.flatnonzero(rows < 0).tolist(), indices[rows < 0].tolist(), strict=True)
+    return ImageSet(
+        name=listing.name,
+        decoding=decoding,
+        classes=classes,
+        labels=np.array([number.get(label, -1) for label in labels], np.int64),
+        paths=[listing.paths[index] for index in kept],
+        columns={key: np.array(values, str)[kept] for key, values in listing.columns.items()},
+        skipped=tuple(Skipped(listing.paths[index], causes[index], at) for at, index in unread),
+        positions=np.flatnonzero(rows >= 0),
+        _store=store,
+        _rows=rows[rows >= 0],
+    )
+
+
+def _only_labelled(images: ImageSet, role: Role) -> ImageSet:
+    if not len(images):
+        raise UserError(f"{images.name}: no readable images. {_first_causes(images)}".rstrip())
+    unlabelled = images.labels < 0
+    if unlabelled.all():
+        raise UserError(
+            f"{images.name}: the images are unlabelled, and "
+            f"{'training' if role == 'train' else 'scoring'} needs labels. Put them in one folder "
+            "for each class, or list them in a CSV file with `path` and `label` columns."
+        )
+    if not unlabelled.any():
+        return images
+    paths = [images.paths[index] for index in np.flatnonzero(unlabelled)]
+    log.warning(f"{images.name}: left out {len(paths)} images with no label: {some(paths, 3)}.")
+    gone = np.sort(images.positions[unlabelled])
+    positions = images.positions[~unlabelled]
+    return images.subset(~unlabelled).replace(
+        positions=positions - gone.searchsorted(positions),
+        skipped=tuple(
+            skip._replace(position=skip.position - int(gone.searchsorted(skip.position)))
+            for skip in images.skipped
+        ),
+    )
+
+
+def _with_domain(images: ImageSet) -> ImageSet:
+    return images.replace(columns={"domain": np.full(len(images), images.name), **images.columns})
+
+
+def _first_causes(images: ImageSet) -> str:
+    return some((f"{skip.path} ({skip.cause})" for skip in images.skipped), 10)
+
+
+def _report_skipped(images: ImageSet, strict: bool) -> None:
+    count = len(images.skipped)
+    if count and strict:
+        raise UserError(f"{count} of the images cannot be read: {_first_causes(images)}.")
+    for skip in images.skipped[:_MOST_NAMED]:
+        log.warning(f"Skipped {skip.path}: {skip.cause}.")
+    if count:
+        more = " `anyshift inspect --json` lists them all." if count > _MOST_NAMED else ""
+        log.warning(f"{images.name}: skipped {count} of {count + len(images)} images.{more}")

@@ -1,0 +1,150 @@
+"""Decoding a listing's images, once, into a store."""
+
+import os
+import tempfile
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from anyshift.core.files import cache_root
+from anyshift.core.progress import progress
+from anyshift.data.cache import PixelCache, cache_error, locked_entry
+from anyshift.data.decoding import Decoding, UnreadableImage, decode_with_size
+from anyshift.data.imageset import ImageSet
+from anyshift.data.listing import Listing
+from anyshift.data.stores import RECORD, ArrayStore, FileStore, Store, batches, digest
+
+Decoded = tuple[int, np.ndarray, tuple[int, int]]
+
+_IN_MEMORY_BYTES = 16 * 2**20
+_MOST_THREADS = 8  # each may hold one full-size photo
+_CHUNK = 8
+
+
+def materialize(
+    listing: Listing, indices: np.ndarray, decoding: Decoding
+) -> tuple[Store, np.ndarray, dict[int, str]]:
+    """A store, the row of each of `indices` in it (-1 if unreadable), and causes by index."""
+    causes: dict[int, str] = {}
+    if listing.origin is None:
+        images = _decode_all(listing, indices, decoding, causes)
+        store = _temporary_store(images, len(indices), decoding.size)
+        readable = ~np.isin(indices, list(causes))
+        return store, np.where(readable, readable.cumsum() - 1, -1), causes
+
+    keys = np.zeros(len(listing.paths), "S16")
+    keys[indices] = [digest(os.fsencode(listing.stamp(index))) for index in indices.tolist()]
+    splits = listing.columns.get("split")
+    part = sorted({splits[index] for index in indices}) if splits else []
+    key = [listing.origin, part, decoding.model_dump()]
+    with locked_entry("images", key, listing.origin, decoding.size) as folder:
+        cache = PixelCache(folder, decoding.size)
+        if len(cache) > 2 * np.count_nonzero(cache.find(keys[indices]) >= 0):
+            cache.reset()  # most of it is of files that have since changed or gone
+        missing = indices[cache.find(keys[indices]) < 0]
+        images = _decode_all(listing, missing, decoding, causes)
+        cache.extend((keys[index], pixels, size) for index, pixels, size in images)
+        return cache.store(), cache.find(keys[indices]), causes
+
+
+def derive(
+    images: ImageSet,
+    key: str,
+    transform: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    decoding: Decoding | None = None,
+) -> ImageSet:
+    """A copy of `images` after `transform(pixels, indices)`, resized to `decoding` if given.
+
+    It is cached under the images' content and `key`, which must name all else that the result
+    depends on. The batches are the same on every call.
+    """
+    decoding = decoding or images.decoding
+    size = decoding.size
+    keys = np.char.mod("%d", np.arange(len(images))).astype("S16")
+
+    def transformed(done: int) -> Iterator[tuple[bytes, np.ndarray, tuple[int, int]]]:
+        with progress(f"Preparing {key}", len(images), done) as advance:
+            for batch in batches(len(images), images.decoding.size):
+                if batch[-1] < done:
+                    continue
+                for index, image in zip(batch, transform(images.pixels(batch), batch), strict=True):
+                    if index < done:
+                        continue
+                    if image.shape == (size, size, 3) and image.dtype == np.uint8:
+                        yield keys[index], np.ascontiguousarray(image), (size, size)
+                    else:
+                        yield keys[index], *decode_with_size(image, decoding)
+                advance(len(batch))
+
+    entry = [images.content_key, key, decoding.model_dump()]
+    with locked_entry("images", entry, f"{images.name} ({key})", size) as folder:
+        cache = PixelCache(folder, size)
+        cache.extend(transformed(len(cache)))
+        return images.replace(decoding=decoding, _store=cache.store(), _rows=np.arange(len(images)))
+
+
+def _decode_all(
+    listing: Listing, indices: np.ndarray, decoding: Decoding, causes: dict[int, str]
+) -> Iterator[Decoded]:
+    """The readable images in order. The others' causes go into `causes`."""
+
+    def attempt(image: Any) -> Any:
+        try:
+            if isinstance(image, UnreadableImage):
+                return image.cause
+            return decode_with_size(image, decoding)
+        except UnreadableImage as error:
+            return error.cause
+
+    if not len(indices):
+        return
+    wanted = indices.tolist()
+    with progress(f"Reading {listing.name}", len(wanted)) as advance:
+        # Objects from memory may share state, such as one lazily loaded PIL image given twice.
+        run = _threaded_map if listing.origin else map
+        for index, result in zip(wanted, run(attempt, listing.fetch(wanted)), strict=True):
+            if isinstance(result, str):
+                causes[index] = result
+            else:
+                yield index, *result
+            advance()
+
+
+def _threaded_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    """`map` on several threads, reading only a little ahead."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    threads, items = min(cores or 1, _MOST_THREADS), iter(items)
+    pending: deque[Future[list[Any]]] = deque()
+    pool = ThreadPoolExecutor(threads)
+    try:
+        while chunk := list(islice(items, _CHUNK)):
+            pending.append(pool.submit(list, map(function, chunk)))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        while pending:
+            yield from pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _temporary_store(images: Iterator[Decoded], most: int, size: int) -> Store:
+    if most * size * size * 3 <= _IN_MEMORY_BYTES:
+        decoded = list(images)
+        array = np.array([pixels for _, pixels, _ in decoded], np.uint8).reshape(-1, size, size, 3)
+        records = [(digest(pixels), *original) for _, pixels, original in decoded]
+        return ArrayStore(array, np.array(records, RECORD))
+    records = []
+    try:
+        cache_root().mkdir(parents=True, exist_ok=True)  # the system's folder is often in memory
+        file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115 (the store closes it)
+        for _, pixels, original in images:
+            file.write(pixels.data)
+            records.append((digest(pixels), *original))
+        file.flush()
+    except OSError as error:
+        raise cache_error(error) from error
+    return FileStore(file, size, np.array(records, RECORD), None)

@@ -1,6 +1,7 @@
 """From files to an image set: readers, decoding, the cache, splits and the audit."""
 
 from anyshift.data.archives import extract_archive
+from anyshift.data.audit import Inspection, inspect
 from anyshift.data.cache import clear_cache, list_cache
 from anyshift.data.decoding import Decoding, UnreadableImage, decode
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
@@ -13,6 +14,7 @@ from anyshift.data.spreadsheets import write_csv
 __all__ = [
     "Decoding",
     "ImageSet",
+    "Inspection",
     "Skipped",
     "UnreadableImage",
     "clear_cache",
@@ -20,6 +22,7 @@ __all__ = [
     "decode",
     "derive",
     "extract_archive",
+    "inspect",
     "list_cache",
     "load_images",
     "match_classes",

@@ -36,14 +36,29 @@ def load_images(
     `test` takes the test rows, else the validation rows. Both keep only labelled images. With
     `strict`, an unreadable image is an error. `classes`, a model's, helps to read unclear layouts.
     """
-    parts = [_load_part(part, decoding, role) for part in read_sources(source, classes)]
-    if not parts:
-        raise UserError("No images were given.")
+    parts = load_parts(source, decoding, role, classes, strict)
     if len({part.name for part in parts if part.classes}) > 1:
         parts = [_with_domain(part) for part in parts]
     images = concatenate(parts)
-    _report_skipped(images, strict)
+    _log_skipped(images)
     return images
+
+
+def load_parts(
+    source: Any, decoding: Decoding, role: Role, classes: Sequence[str] | None, strict: bool
+) -> list[ImageSet]:
+    """One set for each source, under names that tell them apart."""
+    parts = [_load_part(part, decoding, role) for part in read_sources(source, classes)]
+    if not parts:
+        raise UserError("No images were given.")
+    if strict and (skipped := [skip for part in parts for skip in part.skipped]):
+        raise UserError(f"{len(skipped)} of the images cannot be read: {_causes(skipped)}.")
+    seen: Counter[str] = Counter()
+    for number, part in enumerate(parts):
+        seen[part.name] += 1
+        if part.classes and seen[part.name] > 1:
+            parts[number] = part.replace(name=f"{part.name} ({seen[part.name]})")
+    return parts
 
 
 def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> ImageSet:
@@ -110,7 +125,7 @@ def _decode(listing: Listing, indices: np.ndarray, decoding: Decoding) -> ImageS
 
 def _only_labelled(images: ImageSet, role: Role) -> ImageSet:
     if not len(images):
-        raise UserError(f"{images.name}: no readable images. {_first_causes(images)}".rstrip())
+        raise UserError(f"{images.name}: no readable images. {_causes(images.skipped)}".rstrip())
     unlabelled = images.labels < 0
     if unlabelled.all():
         raise UserError(
@@ -137,14 +152,12 @@ def _with_domain(images: ImageSet) -> ImageSet:
     return images.replace(columns={"domain": np.full(len(images), images.name), **images.columns})
 
 
-def _first_causes(images: ImageSet) -> str:
-    return some((f"{skip.path} ({skip.cause})" for skip in images.skipped), 10)
+def _causes(skipped: Sequence[Skipped]) -> str:
+    return some((f"{skip.path} ({skip.cause})" for skip in skipped), 10)
 
 
-def _report_skipped(images: ImageSet, strict: bool) -> None:
+def _log_skipped(images: ImageSet) -> None:
     count = len(images.skipped)
-    if count and strict:
-        raise UserError(f"{count} of the images cannot be read: {_first_causes(images)}.")
     for skip in images.skipped[:_MOST_NAMED]:
         log.warning(f"Skipped {skip.path}: {skip.cause}.")
     if count:

@@ -6,7 +6,7 @@ import numpy as np
 
 from anyshift.core.errors import UserError
 from anyshift.core.seeds import derive_seed
-from anyshift.data.duplicates import find_duplicates
+from anyshift.data.duplicates import connect, find_duplicates
 from anyshift.data.imageset import ImageSet
 from anyshift.data.names import some
 
@@ -39,20 +39,18 @@ def _units(images: ImageSet) -> np.ndarray:
     copies = find_duplicates(images)
     if "group" not in images.columns:
         return copies
-    from scipy.sparse import coo_array
-    from scipy.sparse.csgraph import connected_components
-
     known = images.columns["group"] != ""
     groups = np.unique(images.columns["group"], return_inverse=True)[1] + len(images)
-    links = (np.ones(known.sum()), (copies[known], groups[known]))
-    graph = coo_array(links, shape=(2 * len(images),) * 2)
-    return np.unique(connected_components(graph)[1][copies], return_inverse=True)[1]
+    return connect(np.stack([copies, groups], axis=1)[known], 2 * len(images))[copies]
 
 
 def _draw(
     labels: np.ndarray, units: np.ndarray, fraction: float, rng: np.random.Generator
 ) -> np.ndarray:
     """Take units in a random order, each if it brings the classes nearer to their quotas."""
+    # Numbered by first appearance, so that the draw does not depend on the pixels' hashes.
+    _, first, units = np.unique(units, return_index=True, return_inverse=True)
+    units = first.argsort().argsort()[units]
     totals = np.bincount(labels).tolist()
     quotas = [max(1, round(total * fraction)) for total in totals]
     taken = [0] * len(totals)

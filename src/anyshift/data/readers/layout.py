@@ -20,7 +20,7 @@ from anyshift.data.readers.scan import Parts
 
 log = logging.getLogger(__name__)
 
-_CONTAINERS = frozenset(
+CONTAINERS = frozenset(
     {"images", "image", "imgs", "img", "data", "jpegimages", "photos", "pictures", "files"}
     | {"unlabelled", "unlabeled"}
 )
@@ -83,9 +83,13 @@ def _split_names(folders: list[Parts], depth: int) -> dict[str, str]:
     plain = {name: split for name in names if (split := split_named(name))}
     if len(plain) == len(names) or len(set(plain.values())) > 1:
         return plain
-    nested = {parts[depth] for parts in folders if len(parts) > depth + 1}
-    loose = {name: split for name in nested if (split := split_within(name))}
-    return loose if len(set(loose.values())) > 1 else {}
+    # `seg_train` and `seg_test` differ in nothing but the split.
+    loose = {name: split for name in names if (split := split_within(name))}
+    rests = {
+        tuple(word for word in re.split(r"[^a-z]+", name.lower()) if not split_named(word))
+        for name in loose
+    }
+    return loose if len(set(loose.values())) > 1 and len(rests) == 1 else {}
 
 
 def _unwrap(
@@ -100,7 +104,7 @@ def _unwrap(
         while len(tops := {parts[0] for parts in group.values() if parts}) == 1:
             top = folded(tops.pop())
             holds_images = any(len(parts) == 1 for parts in group.values())
-            if top in known or (holds_images and top not in _CONTAINERS):
+            if top in known or (holds_images and top not in CONTAINERS):
                 break
             group.update({folder: parts[1:] for folder, parts in group.items()})
     return {folder: by_split[splits.get(folder, "")][folder] for folder in rest}
@@ -122,7 +126,7 @@ def _has_domains(weights: Counter[Parts], hint: Sequence[str] | None) -> bool:
         2 * nested > weights.total()
         and len(recurring) > 1
         and 2 * sum(recurring[name] for name in shared) > len(pairs)
-        and not all(name in _CONTAINERS or _BATCH.fullmatch(name) for name in shared)
+        and not all(name in CONTAINERS or _BATCH.fullmatch(name) for name in shared)
     )
 
 

@@ -1,0 +1,117 @@
+"""What is in a data set, and what in it would mislead training or a score."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from anyshift.data.decoding import Decoding
+from anyshift.data.duplicates import find_duplicates
+from anyshift.data.imageset import ImageSet, Skipped, concatenate
+from anyshift.data.loading import load_parts
+from anyshift.data.names import natural
+
+_DECODING = Decoding(size=64)
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Images that show the same picture."""
+
+    paths: list[str]
+    labels: list[str]
+    exact: bool
+    """Whether they are all identical once decoded, and of one size."""
+
+
+@dataclass(frozen=True)
+class Inspection:
+    name: str
+    images: int
+    classes: dict[str, int]
+    unlabelled: int
+    imbalance: float | None
+    """The largest class's images for each of the smallest's."""
+    skipped: tuple[Skipped, ...]
+    sizes: dict[str, list[int]]
+    """The `smallest`, `median` and `largest` image by area, as width and height."""
+    splits: dict[str, int]
+    domains: dict[str, int]
+    groups: int
+    duplicates: list[Copies]
+    conflicts: list[Copies]
+    """Duplicates under more than one label."""
+    leaks: list[Copies]
+    """Duplicates in more than one split or source."""
+    leaked_groups: list[str]
+    """Values of `group` in more than one split or source."""
+
+    def to_dict(self) -> dict[str, Any]:
+        skipped = [{"path": skip.path, "cause": skip.cause} for skip in self.skipped]
+        return asdict(self) | {"skipped": skipped}
+
+
+def inspect(source: Any, *, strict: bool = False) -> Inspection:
+    """Audit a source. Give a list, such as training and test data, to find what they share."""
+    parts = load_parts(source, _DECODING, "all", None, strict)
+    images = concatenate(parts)
+    splits, domains, groups = (
+        images.columns.get(key, np.full(len(images), "")).tolist()
+        for key in ("split", "domain", "group")
+    )
+    owners = [number for number, part in enumerate(parts) for _ in range(len(part))]
+    sides = list(zip(owners, splits, strict=True))
+    counts = np.bincount(images.labels + 1, minlength=len(images.classes) + 1).tolist()
+    clusters = _clusters(find_duplicates(images))
+    duplicates = [_copies(images, cluster) for cluster in clusters]
+    sides_of_group = Counter(group for group, _ in set(zip(groups, sides, strict=True)) if group)
+    return Inspection(
+        name=images.name,
+        images=len(images),
+        classes=dict(zip(images.classes, counts[1:], strict=True)),
+        unlabelled=counts[0],
+        imbalance=max(counts[1:]) / min(filter(None, counts[1:])) if any(counts[1:]) else None,
+        skipped=images.skipped,
+        sizes=_sizes(images),
+        splits=_tally(splits),
+        domains=_tally(domains),
+        groups=len(sides_of_group),
+        duplicates=duplicates,
+        conflicts=[copies for copies in duplicates if len(set(copies.labels) - {""}) > 1],
+        leaks=[
+            copies
+            for copies, cluster in zip(duplicates, clusters, strict=True)
+            if len({sides[index] for index in cluster}) > 1
+        ],
+        leaked_groups=list(natural(group for group, n in sides_of_group.items() if n > 1)),
+    )
+
+
+def _clusters(numbers: np.ndarray) -> list[list[int]]:
+    clusters: dict[int, list[int]] = {}
+    for index in np.flatnonzero(np.bincount(numbers)[numbers] > 1).tolist():
+        clusters.setdefault(numbers[index], []).append(index)
+    return list(clusters.values())
+
+
+def _copies(images: ImageSet, cluster: list[int]) -> Copies:
+    return Copies(
+        paths=[images.paths[index] for index in cluster],
+        labels=[images.classes[label] if label >= 0 else "" for label in images.labels[cluster]],
+        exact=len(set(images.records[cluster].tolist())) == 1,
+    )
+
+
+def _sizes(images: ImageSet) -> dict[str, list[int]]:
+    if not len(images):
+        return {}
+    sizes = np.stack([images.records["width"], images.records["height"]], axis=1)
+    order = sizes.prod(1, dtype=np.int64).argsort(kind="stable")
+    places = {"smallest": 0, "median": len(order) // 2, "largest": -1}
+    return {word: sizes[order[place]].tolist() for word, place in places.items()}
+
+
+def _tally(values: list[str]) -> dict[str, int]:
+    counts = Counter(filter(None, values))
+    return {value: counts[value] for value in natural(counts)}

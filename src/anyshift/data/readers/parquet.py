@@ -1,0 +1,140 @@
+"""Parquet files as Hugging Face writes them: encoded images, and class names in the schema."""
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from anyshift.core.errors import UserError
+from anyshift.data.decoding import UnreadableImage
+from anyshift.data.listing import Listing, file_stamp
+from anyshift.data.names import composed, natural, some, split_within
+from anyshift.data.readers.memory import IMAGE_KEYS, LABEL_KEYS, label_names
+from anyshift.data.readers.tables import split_values
+
+_EXTRA_COLUMNS = ("domain", "group", "split", "subgroup", "bias")
+
+
+def read_parquet(source: Path, name: str, files: list[Path], hint: Sequence[str] | None) -> Listing:
+    """One file, or a folder's shards, whose names give their splits."""
+    shards = [_read_columns(file, hint) for file in files]
+    if source.is_dir():
+        _add_splits(source, name, files, shards)
+    counts = [len(shard["label"]) for shard in shards]
+    starts = [0, *accumulate(counts)]
+    stamps = [f"{file.name}:{file_stamp(file)}" for file in files]
+    columns = {
+        key: [
+            value
+            for shard, count in zip(shards, counts, strict=True)
+            for value in shard.get(key, [""] * count)
+        ]
+        for key in dict.fromkeys(key for shard in shards for key in shard)
+    }
+
+    def fetch(indices: Sequence[int]) -> Iterator[Any]:
+        for file, (start, end) in zip(files, pairwise(starts), strict=True):
+            if chosen := indices[bisect_left(indices, start) : bisect_left(indices, end)]:
+                yield from _read_images(file, {index - start for index in chosen})
+
+    def stamp(index: int) -> str:
+        shard = bisect_right(starts, index) - 1
+        return f"{stamps[shard]}:{index - starts[shard]}"
+
+    paths = [f"{file}[{row}]" for file, n in zip(files, counts, strict=True) for row in range(n)]
+    labels = columns.pop("label")
+    return Listing(name, paths, labels, fetch, columns, origin=str(source.resolve()), stamp=stamp)
+
+
+def _add_splits(
+    root: Path, name: str, files: list[Path], shards: list[dict[str, list[str]]]
+) -> None:
+    variants = set()
+    for file, shard in zip(files, shards, strict=True):
+        folders = file.relative_to(root).parts[:-1]
+        variants.add("/".join(part for part in folders if not split_within(part)))
+        if split := next(filter(None, map(split_within, (file.stem, *folders[::-1]))), None):
+            shard.setdefault("split", [split] * len(shard["label"]))
+    if len(variants) > 1:
+        choices = some(variant or "." for variant in natural(variants))
+        raise UserError(f"{name}: holds several data sets ({choices}). Add one to the path.")
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        # Without a buffer size, a whole row group is read at once.
+        with pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False) as parquet:
+            yield parquet
+    except (pa.ArrowException, OSError) as error:
+        raise UserError(f"{file}: not a readable Parquet file ({error}).") from error
+
+
+def _read_columns(file: Path, hint: Sequence[str] | None) -> dict[str, list[str]]:
+    with _opened(file) as parquet:
+        schema = parquet.schema_arrow
+        _image_column(file, schema)
+        present = {column.lower(): column for column in schema.names}
+        names = _class_names(schema)
+        label = next((present[key] for key in LABEL_KEYS if key in present), None)
+        named = [column for column in names if column.lower() not in _EXTRA_COLUMNS]
+        label = label or (named[0] if len(named) == 1 else None)
+        columns = {"label": [""] * parquet.metadata.num_rows}
+        if label:
+            values = parquet.read([label])[label].to_pylist()
+            columns["label"] = label_names(str(file), values, names.get(label), hint)
+        for key in _EXTRA_COLUMNS:
+            if column := present.get(key):
+                values = parquet.read([column])[column].to_pylist()
+                words = dict(enumerate(names.get(column, ()))) | {None: ""}
+                columns[key] = [composed(str(words.get(value, value))) for value in values]
+    if "split" in columns:
+        columns["split"] = split_values(columns["split"], str(file))
+    return columns
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    try:
+        features = json.loads((schema.metadata or {})[b"huggingface"])["info"]["features"]
+        return {
+            column: feature["names"]
+            for column, feature in features.items()
+            if "names" in feature and column in schema.names
+        }
+    except (KeyError, ValueError, TypeError, AttributeError):
+        return {}
+
+
+def _image_column(file: Path, schema: pa.Schema) -> str:
+    found = [
+        field.name
+        for field in schema
+        if pa.types.is_binary(field.type)
+        or pa.types.is_large_binary(field.type)
+        or (pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0)
+    ]
+    found = [column for column in found if column.lower() in IMAGE_KEYS] or found
+    if len(found) != 1:
+        raise UserError(
+            f"{file}: needs one column of encoded images, such as 'image'. "
+            f"Its columns are {some(schema.names, 10)}."
+        )
+    return found[0]
+
+
+def _read_images(file: Path, rows: set[int]) -> Iterator[Any]:
+    with _opened(file) as parquet:
+        column = _image_column(file, parquet.schema_arrow)
+        batches = parquet.iter_batches(batch_size=64, columns=[column], use_threads=False)
+        for row, cell in enumerate(cell for batch in batches for cell in batch[column].to_pylist()):
+            if row not in rows:
+                continue
+            if isinstance(cell, dict):
+                cell = cell["bytes"] or (cell.get("path") and file.parent / cell["path"])
+            yield cell or UnreadableImage("the row has no image")

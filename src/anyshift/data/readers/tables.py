@@ -1,0 +1,213 @@
+"""The text of a manifest or a `path label` list, as columns. No file is looked at here."""
+
+import csv
+import io
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from anyshift.core.errors import UserError
+from anyshift.data.names import composed, some, split_named
+from anyshift.data.readers.scan import IMAGE_SUFFIXES, suffix
+from anyshift.data.spreadsheets import unescape
+
+log = logging.getLogger(__name__)
+
+# The names that each column goes by, as ranks: a name of an earlier rank wins over a later one.
+_NAMES = {
+    "path": (
+        "path",
+        "filepath imagepath imgpath relativepath fullpath paths",
+        "filename file imagefile imagefilename imgfilename imagename imgname fname filenames",
+        "image img images picture photo",
+        "imageid imgid",
+        "id name",
+    ),
+    "label": (
+        "label",
+        "class classname labelname classlabel category labels classes",
+        "target y classid labelid categoryid",
+    ),
+    "domain": ("domain",),
+    "group": ("group", "groupid"),
+    "split": ("split", "subset partition"),
+    "subgroup": ("subgroup",),
+    "bias": ("bias",),
+}
+_DELIMITERS = ",;\t|"
+_HEADER_WITHIN = 30  # rows of titles and notes that may stand above the header
+_SUFFIX = rf"\.(?:{'|'.join(sorted(IMAGE_SUFFIXES))})"
+_LIST_LINE = re.compile(rf'"?(.*{_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+)?")
+
+Row = tuple[int, list[str]]
+
+
+@dataclass
+class Table:
+    columns: dict[str, list[str]]
+    """`path`, `label`, and whichever optional columns the file has."""
+    header: list[str]
+    """As written; empty for a list."""
+
+
+def parse_table(text: str, name: str) -> Table:
+    if found := _find_header(text):
+        delimiter, line, header = found
+        places = _places(header, name)
+        rows = (row for row in _rows(text, delimiter, name) if row[0] > line and row[1] != header)
+        return Table(_columns(rows, places, len(header), name), header)
+    return Table(_columns(_headerless_rows(text, name), {"path": 0, "label": 1}, 2, name), [])
+
+
+def split_values(values: list[str], where: str) -> list[str]:
+    """A `split` column as `train`, `val`, `test` or nothing."""
+    named = {value: split_named(value) if value else "" for value in dict.fromkeys(values)}
+    if unknown := [f"'{value}'" for value, split in named.items() if split is None]:
+        raise UserError(
+            f"{where}: cannot tell which split is {some(unknown)}. Use train, val, test."
+        )
+    return [named[value] or "" for value in values]
+
+
+def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
+    """Each row that has content, without its empty last cells, and the line it starts on."""
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for row in reader:
+            cells = [_tidy(cell) for cell in row]
+            while cells and not cells[-1]:
+                cells.pop()
+            if cells:
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f"{name}, line {line}: a quote is never closed ({error}).") from error
+
+
+def _tidy(cell: str) -> str:
+    return cell.strip().strip("\ufeff\u200b\x1a").strip()
+
+
+def _key(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.lower())
+
+
+def _candidates(header: list[str], column: str) -> list[int]:
+    keys = [_key(cell) for cell in header]
+    for rank in _NAMES[column]:
+        if found := [index for index, key in enumerate(keys) if key in rank.split()]:
+            return found
+    return []
+
+
+def _find_header(text: str) -> tuple[str, int, list[str]] | None:
+    """The delimiter and the row, above the first image, that name the most known columns."""
+    best, most = None, (0, 0)
+    for delimiter in _DELIMITERS:
+        for line, cells in islice(_rows(text[:100_000], delimiter, ""), _HEADER_WITHIN):
+            if not cells[0].startswith("#") and any(suffix(c) in IMAGE_SUFFIXES for c in cells):
+                break
+            if not _candidates(cells, "path"):
+                continue
+            score = (sum(bool(_candidates(cells, column)) for column in _NAMES), len(cells))
+            # A lone word such as "Images" may be the title of a list with labels.
+            if score > most and (len(cells) > 1 or not _has_labelled_line(text)):
+                best, most = (delimiter, line, cells), score
+    return best
+
+
+def _has_labelled_line(text: str) -> bool:
+    return bool(re.search(rf'{_SUFFIX}"?[ ,;\t|]+[^\s,;|]', text[:100_000], re.IGNORECASE))
+
+
+def _places(header: list[str], name: str) -> dict[str, int]:
+    places = {}
+    for column in _NAMES:
+        found = _candidates(header, column)
+        if len(found) > 1:
+            rivals = " and ".join(f"'{header[index]}'" for index in found)
+            raise UserError(
+                f"{name}: the columns {rivals} could each be the {column}. "
+                f"Name the right one, and only that one, '{column}'."
+            )
+        if found:
+            places[column] = found[0]
+    if "label" not in places and len(header) > len(places):
+        log.warning(f"{name}: read as unlabelled: none of {some(header, 8)} is named 'label'.")
+    return places
+
+
+def _headerless_rows(text: str, name: str) -> Iterator[Row]:
+    """Rows of a path and perhaps a label, apart by spaces or a delimiter."""
+    lines = [(number, _tidy(line)) for number, line in enumerate(text.split("\n"), 1)]
+    lines = [(number, line) for number, line in lines if line]
+    for delimiter in ",;|":
+        pattern = re.compile(rf'{_SUFFIX}"? *{re.escape(delimiter)}', re.IGNORECASE)
+        if starts := [number for number, line in lines[:_HEADER_WITHIN] if pattern.search(line)]:
+            for number, cells in _rows(text, delimiter, name):
+                if number >= starts[0]:
+                    if len(cells) > 2 or (number == starts[0] and not pattern.search(cells[0] + delimiter)):  # fmt: skip
+                        raise _no_header(name, number)
+                    yield number, cells
+            return
+    matches = [(number, line, _LIST_LINE.fullmatch(line)) for number, line in lines]
+    first = next((number for number, _, match in matches if match), 0)  # titles stand above it
+    for number, line, match in matches:
+        if match:
+            if re.fullmatch(r"-?\d+(\s+-?[\d.]+)+", match[2] or ""):
+                raise _no_header(name, number)
+            yield number, [match[1], (match[2] or "").strip('"')]
+        elif number > first and not line.startswith("#"):
+            if not first and not re.fullmatch(r".*\S\s+-?\d+", line):
+                raise _no_header(name, number)
+            yield number, line.rsplit(None, 1)
+
+
+def _no_header(name: str, line: int) -> UserError:
+    return UserError(
+        f"{name}, line {line}: cannot tell the path from the label. Write `path label` on each "
+        "line, or add a header that names a 'path' and a 'label' column."
+    )
+
+
+def _columns(
+    rows: Iterator[Row], places: dict[str, int], width: int, name: str
+) -> dict[str, list[str]]:
+    columns: dict[str, list[str]] = {column: [] for column in ("label", *places)}
+    pathless = []
+    for line, cells in rows:
+        values = {column: cells[at] if at < len(cells) else "" for column, at in places.items()}
+        if cells[0].startswith("#") and suffix(values["path"]) not in IMAGE_SUFFIXES:
+            continue
+        if len(cells) > width:
+            raise UserError(
+                f"{name}, line {line}: {len(cells)} cells under {width} column names. "
+                "Put quotes around a value that contains the delimiter."
+            )
+        if any("\n" in value for value in values.values()):
+            raise UserError(f"{name}, line {line}: a value spans lines. Is a quote left open?")
+        if not values["path"]:
+            pathless.append(str(line))
+            continue
+        for column, cells_so_far in columns.items():
+            value = unescape(values.get(column, ""))
+            cells_so_far.append(value if column == "path" else composed(value))
+    if pathless:
+        log.warning(f"{name}: passed over lines with no path: {some(pathless)}.")
+    if not columns["path"]:
+        raise UserError(f"{name}: lists no images.")
+    if "split" in columns:
+        columns["split"] = split_values(columns["split"], name)
+    columns["label"] = _whole_numbers(columns["label"])
+    return columns
+
+
+def _whole_numbers(labels: list[str]) -> list[str]:
+    """pandas writes the label 1 as 1.0 once any label is missing."""
+    numbers = {label: _WHOLE_NUMBER.fullmatch(label) for label in set(labels) - {""}}
+    whole = {label: match[1] for label, match in numbers.items() if match}
+    return [whole.get(label, "") for label in labels] if len(whole) == len(numbers) else labels

@@ -22,8 +22,8 @@ def frost_origin(folder: Path | None) -> str:
     if folder is None:
         return "procedural"
     digest = hashlib.sha256()
-    for path, _, _ in _photographs(folder):
-        _read(path)
+    for path, _, _ in _photographs(Path(folder)):
+        _read(path)  # so that a bad file is named before any work starts
         digest.update(path.read_bytes())
     return f"photographs {digest.hexdigest()[:12]}"
 

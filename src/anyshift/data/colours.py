@@ -5,13 +5,14 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 from PIL import Image
+from PIL import TiffImagePlugin as tiff
 
 from anyshift.core.errors import UserError
 
 Window = Literal["stretch"] | tuple[float, float]
 
 _CHANNELS = (1, 2, 3, 4)
-_BITS_PER_SAMPLE = 258
+_FLOAT = 3  # TIFF's code for the sample format
 
 
 def to_rgb_or_grey(image: Image.Image, window: Window) -> Image.Image:
@@ -60,19 +61,32 @@ def is_deep_colour(image: Image.Image) -> bool:
     if image.mode not in ("RGB", "RGBA"):
         return False
     if image.format == "TIFF":
-        return max(image.tag_v2.get(_BITS_PER_SAMPLE, (8,))) > 8  # type: ignore[attr-defined]
+        return max(image.tag_v2.get(tiff.BITSPERSAMPLE, (8,))) > 8  # type: ignore[attr-defined]
     return image.format == "PNG" and ";16" in str(image.tile[0][3])  # type: ignore[attr-defined]
 
 
+def float_tiff_size(file: BinaryIO) -> tuple[int, int] | None:
+    """Width and height if this is a float TIFF. Pillow opens only 32-bit grey ones."""
+    file.seek(0)
+    if (head := file.read(8))[:4] not in (b"II*\0", b"MM\0*"):
+        return None
+    tags = tiff.ImageFileDirectory_v2(head)
+    file.seek(tags.next)
+    tags.load(file)
+    is_float = _FLOAT in tags.get(tiff.SAMPLEFORMAT, ())
+    return (tags[tiff.IMAGEWIDTH], tags[tiff.IMAGELENGTH]) if is_float else None
+
+
 def read_deep_colour(file: BinaryIO, window: Window) -> Image.Image:
-    """A colour file of 16 bits a channel. Pillow would leave 12-bit data 16 levels."""
+    """A file of 16-bit colour or of floats. Pillow would leave 12-bit colour 16 levels."""
     import cv2
 
     file.seek(0)
     array = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
     if array is None:
         raise UserError("damaged image")
-    return _from_deep(array[..., [2, 1, 0, 3][: array.shape[2]]], window)
+    channels = [2, 1, 0, 3][: array.shape[2]] if array.ndim == 3 else None  # OpenCV's order is BGRA
+    return _from_deep(array[..., channels], window)
 
 
 def _from_deep(array: np.ndarray, window: Window) -> Image.Image:

@@ -105,10 +105,15 @@ def _decode_file(file: BinaryIO, decoding: Decoding) -> tuple[np.ndarray, tuple[
     if not head:
         raise UnreadableImage("empty file")
     heic = head[4:8] == b"ftyp" and head[8:] in _HEIC_BRANDS
-    image = Image.open(file, formats=_heic_formats() if heic else _FORMATS)
+    try:
+        image = Image.open(file, formats=_heic_formats() if heic else _FORMATS)
+    except UnidentifiedImageError:
+        if not (size_of_tiff := colours.float_tiff_size(file)):
+            raise
+        _check_size(*size_of_tiff)
+        image = colours.read_deep_colour(file, decoding.deep_pixels)
     size = image.size
-    if image.width * image.height > MAX_PIXELS:
-        raise UnreadableImage(f"{image.width}x{image.height} is {_TOO_LARGE}")
+    _check_size(*size)
     if colours.is_deep_colour(image):
         orientation = 1 if image.format == "TIFF" else _orientation(image)
         image = colours.read_deep_colour(file, decoding.deep_pixels)
@@ -118,6 +123,11 @@ def _decode_file(file: BinaryIO, decoding: Decoding) -> tuple[np.ndarray, tuple[
         return _finish(image, _orientation(image), size, decoding)
     orientation = _orientation(image)
     return _finish(image, orientation, image.size, decoding)
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise UnreadableImage(f"{width}x{height} is {_TOO_LARGE}")
 
 
 @cache

@@ -1,6 +1,7 @@
 """CSV and TSV manifests, and `path label` lists."""
 
 import logging
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,7 +9,7 @@ from anyshift.core.files import read_text
 from anyshift.data.listing import Listing, list_files
 from anyshift.data.names import composed, match_classes, natural, some
 from anyshift.data.readers.locate import locate
-from anyshift.data.readers.tables import Table, parse_table
+from anyshift.data.readers.tables import Table, no_header, parse_table
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,12 @@ log = logging.getLogger(__name__)
 def read_manifest(path: Path, hint: Sequence[str] | None, table: Table | None = None) -> Listing:
     table = table or parse_table(read_text(path), str(path))
     columns = dict(table.columns)
-    files, labels = locate(path, columns.pop("path")), columns.pop("label")
+    written, labels = columns.pop("path"), columns.pop("label")
+    files = locate(path, written)
+    # `cat,a.png` would otherwise be the name of a missing, unlabelled file.
+    packed = not table.header and not any(labels) and re.search("[,;\t]", written[0])
+    if packed and not Path(files[0]).exists():
+        raise no_header(str(path), 1)
     if (names := _folder_names(files, labels)) and _prefer(names, hint, is_list=not table.header):
         pairs = some((f"{number} is {names[number]}" for number in natural(names)), 3)
         log.info(f"{path}: classes are named after their folders: {pairs}.")

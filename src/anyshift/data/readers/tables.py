@@ -38,6 +38,7 @@ _NAMES = {
 }
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 30  # rows of titles and notes that may stand above the header
+_START = 100_000  # characters that the format is judged by
 _SUFFIX = rf"\.(?:{'|'.join(sorted(IMAGE_SUFFIXES))})"
 _LIST_LINE = re.compile(rf'"?(.*{_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
 _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+)?")
@@ -73,11 +74,17 @@ def split_values(values: list[str], where: str) -> list[str]:
 
 
 def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
-    """Each row that has content, without its empty last cells, and the line it starts on."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
+    """Each row that has content, without its empty last cells, and the line it starts on.
+
+    With no `name`, this is a trial of `delimiter`, and an open quote is not an error.
+    """
+    # An open quote swallows the extra line, which is how it is noticed.
+    reader = csv.reader(io.StringIO(f"{text}\n\n"), delimiter=delimiter, skipinitialspace=True)
+    line, last = 1, text.count("\n") + 2
     try:
         for row in reader:
+            if name and row and reader.line_num == last:
+                raise csv.Error("the file ends inside it")
             cells = [_tidy(cell) for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
@@ -108,7 +115,7 @@ def _find_header(text: str) -> tuple[str, int, list[str]] | None:
     """The delimiter and the row, above the first image, that name the most known columns."""
     best, most = None, (0, 0)
     for delimiter in _DELIMITERS:
-        for line, cells in islice(_rows(text[:100_000], delimiter, ""), _HEADER_WITHIN):
+        for line, cells in islice(_rows(text[:_START], delimiter, ""), _HEADER_WITHIN):
             if not cells[0].startswith("#") and any(suffix(c) in IMAGE_SUFFIXES for c in cells):
                 break
             if not _candidates(cells, "path"):
@@ -121,7 +128,7 @@ def _find_header(text: str) -> tuple[str, int, list[str]] | None:
 
 
 def _has_labelled_line(text: str) -> bool:
-    return bool(re.search(rf'{_SUFFIX}"?[ ,;\t|]+[^\s,;|]', text[:100_000], re.IGNORECASE))
+    return bool(re.search(rf'{_SUFFIX}"?[ ,;\t|]+[^\s,;|]', text[:_START], re.IGNORECASE))
 
 
 def _places(header: list[str], name: str) -> dict[str, int]:
@@ -142,32 +149,35 @@ def _places(header: list[str], name: str) -> dict[str, int]:
 
 
 def _headerless_rows(text: str, name: str) -> Iterator[Row]:
-    """Rows of a path and perhaps a label, apart by spaces or a delimiter."""
+    """Rows of a path and perhaps a label, apart by a delimiter or by spaces."""
+    start = text[:_START]
+    if not (match := re.search(rf'{_SUFFIX}"? *([,;|])', start, re.IGNORECASE)):
+        yield from _list_rows(text, name)
+        return
+    first = start.count("\n", 0, match.start()) + 1  # titles stand above it
+    for line, cells in _rows(text, match[1], name):
+        if line >= first:
+            if len(cells) > 2 or (line == first and suffix(cells[0]) not in IMAGE_SUFFIXES):
+                raise no_header(name, line)
+            yield line, cells
+
+
+def _list_rows(text: str, name: str) -> Iterator[Row]:
     lines = [(number, _tidy(line)) for number, line in enumerate(text.split("\n"), 1)]
-    lines = [(number, line) for number, line in lines if line]
-    for delimiter in ",;|":
-        pattern = re.compile(rf'{_SUFFIX}"? *{re.escape(delimiter)}', re.IGNORECASE)
-        if starts := [number for number, line in lines[:_HEADER_WITHIN] if pattern.search(line)]:
-            for number, cells in _rows(text, delimiter, name):
-                if number >= starts[0]:
-                    if len(cells) > 2 or (number == starts[0] and not pattern.search(cells[0] + delimiter)):  # fmt: skip
-                        raise _no_header(name, number)
-                    yield number, cells
-            return
-    matches = [(number, line, _LIST_LINE.fullmatch(line)) for number, line in lines]
+    matches = [(number, line, _LIST_LINE.fullmatch(line)) for number, line in lines if line]
     first = next((number for number, _, match in matches if match), 0)  # titles stand above it
     for number, line, match in matches:
         if match:
             if re.fullmatch(r"-?\d+(\s+-?[\d.]+)+", match[2] or ""):
-                raise _no_header(name, number)
+                raise no_header(name, number)
             yield number, [match[1], (match[2] or "").strip('"')]
         elif number > first and not line.startswith("#"):
             if not first and not re.fullmatch(r".*\S\s+-?\d+", line):
-                raise _no_header(name, number)
+                raise no_header(name, number)
             yield number, line.rsplit(None, 1)
 
 
-def _no_header(name: str, line: int) -> UserError:
+def no_header(name: str, line: int) -> UserError:
     return UserError(
         f"{name}, line {line}: cannot tell the path from the label. Write `path label` on each "
         "line, or add a header that names a 'path' and a 'label' column."

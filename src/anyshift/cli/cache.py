@@ -1,0 +1,50 @@
+"""`anyshift cache`."""
+
+from datetime import datetime
+
+import typer
+
+from anyshift.cli.options import Json
+from anyshift.cli.output import print_json, print_table
+
+app = typer.Typer(
+    help="List or clear decoded images and unpacked archives.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+
+@app.command("list")
+def list_entries(json: Json = False) -> None:
+    """Show what is cached, the most recently used first."""
+    from anyshift.core.files import cache_root
+    from anyshift.data import list_cache
+
+    entries = list_cache()
+    if json:
+        print_json([vars(entry) | {"path": str(entry.path)} for entry in entries])
+        return
+    rows = [
+        (
+            entry.source,
+            f"{entry.size} px" if entry.size else "unpacked",
+            _megabytes(entry.bytes),
+            f"{datetime.fromtimestamp(entry.used):%Y-%m-%d %H:%M}",
+        )
+        for entry in entries
+    ]
+    if rows:
+        print_table(["source", "form", "on disk", "last used"], rows)
+    print(f"{_megabytes(sum(entry.bytes for entry in entries))} in {cache_root()}")
+
+
+@app.command()
+def clear() -> None:
+    """Delete it all. It is rebuilt when it is next needed."""
+    from anyshift.data import clear_cache
+
+    print(f"Freed {_megabytes(clear_cache())}")
+
+
+def _megabytes(count: int) -> str:
+    return f"{count / 1e6:,.1f} MB"

@@ -1,0 +1,1 @@
+"""Backbones as stages, the classifiers built on them, and the saved model."""

@@ -1,0 +1,144 @@
+"""A feature extractor seen as a stem, four stages and a pool."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from anyshift.core.errors import UserError
+from anyshift.core.settings import Settings
+
+Layout = Literal["maps", "tokens"]  # (batch, channel, height, width), or channels last
+
+
+class BackboneSpec(Settings):
+    """What rebuilds a backbone, without its weights and without a network."""
+
+    name: str
+    library: Literal["timm", "custom"] = "timm"
+    size: int
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    layout: Layout = "maps"
+    # The modules of the stem, each stage and the pool. Stored, so that a saved model's weight
+    # names never depend on how a later release would cut the same network.
+    cuts: tuple[tuple[str, ...], ...] = ()
+    staged: bool = True  # False: the network could not be cut, and is all stem
+
+
+class Stage(nn.Sequential):
+    """Consecutive layers. A frozen stage keeps its weights and its batch-norm statistics."""
+
+    frozen = False
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(mode and not self.frozen)
+
+
+class Backbone(nn.Module):
+    """Maps normalised images to `(batch, width)` features, and owns that normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, spec: BackboneSpec, parts: Sequence[Stage]) -> None:
+        super().__init__()
+        self.spec = spec
+        self.stem, self.stages, self.pool = parts[0], nn.ModuleList(parts[1:5]), parts[5]
+        self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
+        with evaluating(self):
+            taps = self.taps(torch.zeros(2, 3, spec.size, spec.size))
+            self.width: int = self.pool(taps[-1]).shape[1]
+        self.channels = [tap.shape[1 if spec.layout == "maps" else -1] for tap in taps]
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.upper(self.lower(x, 0), 0)
+
+    def lower(self, x: Tensor, stages: int) -> Tensor:
+        """The output of the stem and the first `stages` stages."""
+        x = self.stem(x)
+        for stage in list(self.stages)[:stages]:
+            x = stage(x)
+        return x
+
+    def upper(self, x: Tensor, stages: int) -> Tensor:
+        """Pooled features from the output of `lower(…, stages)`."""
+        for stage in list(self.stages)[stages:]:
+            x = stage(x)
+        return self.pool(x)
+
+    def taps(self, x: Tensor) -> list[Tensor]:
+        """The outputs of the stem and of each stage."""
+        taps = [self.stem(x)]
+        for stage in self.stages:
+            taps.append(stage(taps[-1]))
+        return taps
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """Images in [0, 1] as the network's input."""
+        return (images - self.mean) / self.std
+
+    def denormalize(self, x: Tensor) -> Tensor:
+        return x * self.std + self.mean
+
+    def freeze(self, stages: int) -> None:
+        """Stop training the stem and the first `stages` stages; 0 freezes nothing."""
+        if stages:
+            for part in [self.stem, *list(self.stages)[:stages]]:
+                part.frozen = True  # type: ignore[assignment]
+                part.requires_grad_(False).eval()
+
+    @property
+    def norm(self) -> Literal["batch", "other"]:
+        return "batch" if batch_norms(self) else "other"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a method or an adapter asks of a backbone."""
+
+    batch_norm: bool = False
+    maps: bool = False
+    stages: bool = False
+
+    def unmet(self, backbone: Backbone) -> str | None:
+        name = backbone.spec.name
+        if self.batch_norm and backbone.norm != "batch":
+            return f"needs batch norm; {name} has none"
+        if (self.stages or self.maps) and not backbone.spec.staged:
+            return f"needs a backbone in stages; {name} cannot be cut into them"
+        if self.maps and backbone.spec.layout != "maps":
+            return f"needs convolutional feature maps; {name} works on tokens"
+        return None
+
+    def check(self, who: str, backbone: Backbone, instead: str) -> None:
+        """Refuse a mismatch, before any work starts."""
+        if reason := self.unmet(backbone):
+            raise UserError(f"{who} {reason}; try {instead}.")
+
+
+def batch_norms(module: nn.Module) -> dict[str, _BatchNorm]:
+    """The batch-norm layers that keep statistics, by name."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, _BatchNorm) and layer.track_running_stats
+    }
+
+
+@contextmanager
+def evaluating(module: nn.Module, *, gradients: bool = False) -> Iterator[None]:
+    """Evaluation mode for the block; every layer then gets its own mode back."""
+    modes = {layer: layer.training for layer in module.modules()}
+    module.eval()
+    try:
+        with torch.set_grad_enabled(gradients):
+            yield
+    finally:
+        for layer, mode in modes.items():
+            layer.training = mode

@@ -1,0 +1,40 @@
+"""Choosing a device, and putting a network on it."""
+
+import os
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+from anyshift.core.errors import UserError
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """`auto` is CUDA if present, else MPS, else the CPU. Under torchrun, this process's GPU."""
+    available = {
+        "cuda": torch.cuda.device_count(),
+        "mps": int(torch.backends.mps.is_available()),
+        "cpu": 1,
+    }
+    if name == "auto":
+        name = next(kind for kind, count in available.items() if count)
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    kind, _, index = name.partition(":")
+    if kind not in available or not (index or "0").isdecimal():
+        raise UserError(f"Unknown device '{name}'. Use auto, cpu, cuda, cuda:N or mps.")
+    if int(index or 0) >= available[kind]:
+        raise UserError(f"This machine has no device '{name}'. Use --device cpu.")
+    return torch.device(name)
+
+
+def place(module: M, device: torch.device) -> M:
+    """Move `module`, with its kernels channels-last, which is faster on the CPU and on CUDA."""
+    module.to(device)
+    if device.type != "mps":
+        for layer in module.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return module

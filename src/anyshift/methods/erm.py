@@ -1,0 +1,24 @@
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+
+from anyshift.core.settings import Settings
+from anyshift.methods.base import METHODS, Batch, Method, Progress, Task, Update
+from anyshift.models.backbone import Backbone
+from anyshift.models.classifier import Classifier
+
+
+@METHODS.register
+class ERM(Method):
+    """Plain fine-tuning on the cross-entropy."""
+
+    name = "erm"
+    citation = "Vapnik, Statistical Learning Theory, 1998"
+
+    def __init__(self, backbone: Backbone, task: Task, settings: Settings) -> None:
+        super().__init__(backbone, task, settings)
+        self.network = Classifier(backbone, task.classes)
+
+    def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
+        ce = F.cross_entropy(self.network(batch.x), batch.y)
+        yield Update([(ce, "network")], {"ce": ce})

@@ -1,0 +1,13 @@
+from torch import Tensor
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+
+
+@ADAPTERS.register
+class NoAdaptation(Adapter):
+    """The model as it was trained."""
+
+    name = "none"
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(x)

@@ -1,0 +1,46 @@
+from typing import Any
+
+from pydantic import Field
+from torch import Tensor
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.core.settings import Settings
+from anyshift.models.backbone import Needs, batch_norms
+from anyshift.models.classifier import Classifier
+
+
+class TTBNSettings(Settings):
+    momentum: float = Field(0.1, ge=0, le=1, description="each batch's share of the average")
+
+
+@ADAPTERS.register
+class TTBN(Adapter):
+    """Batch norm with a moving average of the test batches' statistics, as in L2GP.
+
+    The average starts at the source statistics. Each layer folds the batch in, then normalises.
+    """
+
+    name = "ttbn"
+    citation = "Duboudin et al., Learning Less Generalizable Patterns, VISAPP 2023"
+    needs = Needs(batch_norm=True)
+    Settings = TTBNSettings
+
+    def __init__(self, classifier: Classifier, settings: TTBNSettings) -> None:
+        super().__init__(classifier, settings)
+        # A hook rather than a new layer, because timm's batch norms can hold the activation too.
+        for layer in batch_norms(self.classifier).values():
+            layer.register_forward_pre_hook(self.fold_in)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(x)
+
+    def fold_in(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0]
+        dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
+        mean = x.mean(dims, keepdim=True)
+        if count > 1:
+            var = (x - mean).square_().sum(dims) / (count - 1)
+        else:  # one image on a 1×1 map has no spread of its own
+            var = (mean.flatten() - layer.running_mean).square()
+        layer.running_mean.lerp_(mean.flatten(), self.settings.momentum)
+        layer.running_var.lerp_(var, self.settings.momentum)

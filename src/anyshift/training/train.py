@@ -1,0 +1,230 @@
+"""From labelled images to a saved model."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from anyshift.adapters import ADAPTERS
+from anyshift.core.errors import UserError
+from anyshift.core.progress import duration
+from anyshift.core.seeds import derive_seed
+from anyshift.core.settings import merge, read_toml
+from anyshift.data import Decoding, ImageSet, load_images, split_validation
+from anyshift.methods.base import Task, replaying
+from anyshift.methods.learner import Learner, components
+from anyshift.models.backbone import Backbone
+from anyshift.models.bundle import Model, load
+from anyshift.models.devices import pick_device, place
+from anyshift.models.rescale import rescale_kernels
+from anyshift.models.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH, create_backbone, describe
+from anyshift.training.diagnosis import at_chance
+from anyshift.training.feed import Feed, known_groups
+from anyshift.training.loop import Loop
+from anyshift.training.run_folder import RunFolder
+from anyshift.training.settings import TrainSettings, parse_settings, resolve
+from anyshift.training.team import Team, join
+from anyshift.training.tensorboard import tensorboard_logger
+
+log = logging.getLogger(__name__)
+
+LIBRARIES = ("anyshift", "torch", "torchvision", "timm", "pillow", "numpy")
+
+
+def train(
+    data: Any,
+    out: str | PathLike[str],
+    *,
+    config: str | PathLike[str] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    strict: bool = False,
+    checkpoint_seconds: float = 300,
+    tensorboard: bool = False,
+    **keywords: Any,
+) -> Model:
+    """Train on `data`, any labelled source or a list of them, and save the model in `out`.
+
+    Keywords such as `method="l2gp"` or `size=64` are laid over `settings`, such as
+    `{"l2gp.alpha": 0.5}`, and those over the TOML file `config`. `backbone` may be your own
+    `nn.Module` that returns features.
+
+    The same call again resumes an unfinished run, and returns a finished one untouched.
+    """
+    values = merge(settings or {}, keywords)
+    module = values.pop("backbone") if isinstance(values.get("backbone"), nn.Module) else None
+    asked = _read_settings(config, values)
+    where, folder = pick_device(device), RunFolder(Path(out))
+    on_epoch = tensorboard_logger(folder.path) if tensorboard else None
+    spec = describe(asked.backbone if module is None else module, asked.size)
+
+    with join(where) as team, replaying(where), _memory_errors(), ExitStack() as stack:
+        backbone = _new_backbone(asked, module, draw=0)
+        _check_fit(asked, backbone, team)
+        images = load_images(data, Decoding(size=spec.size), role="train", strict=strict)
+        training, validation = _split(images, asked, team)
+        resolved = resolve(asked, backbone, len(training))
+        learner = place(_new_learner(resolved, backbone, module, training), where)
+        record = _record(resolved, images, len(validation))
+
+        def claim() -> str:
+            stack.enter_context(folder.locked())
+            return folder.open(record, overwrite)
+
+        status = team.lead(claim)
+        if status == "finished":
+            log.warning(f"{out} already holds this run, finished. To train again, add --overwrite.")
+        else:
+            feed = Feed(training, resolved, learner.backbone)
+            loop = Loop(
+                learner, feed, validation, resolved, folder, team, checkpoint_seconds, on_epoch
+            )
+            if team.leads:
+                _announce(resolved, training, validation, where)
+            if status == "resume":
+                loop.restore()
+            loop.run()
+            team.lead(lambda: _finish(loop, record))
+        return load(out, backbone=module)
+
+
+def _read_settings(config: str | PathLike[str] | None, given: dict[str, Any]) -> TrainSettings:
+    values = merge({} if config is None else read_toml(Path(config)), given)
+    if isinstance(values.get("weights"), PathLike):
+        values["weights"] = str(values["weights"])
+    try:
+        return parse_settings(values)
+    except UserError as error:
+        if config is None:
+            raise
+        raise UserError(f"In {config} or the settings given with it: {error}") from None
+
+
+def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) -> Backbone:
+    torch.manual_seed(derive_seed(settings.seed, "backbone", draw))
+    if module is not None and settings.weights not in (PRETRAINED, SCRATCH):
+        raise UserError("Your own module is used with the weights it has; load the file into it.")
+    source = settings.backbone if module is None else module
+    backbone = create_backbone(source, settings.size, settings.weights)
+    if settings.freeze and not backbone.spec.staged:
+        raise UserError(f"{backbone.spec.name} cannot be cut into stages, so none can be frozen.")
+    if settings.rescale and settings.weights != SCRATCH:
+        backbone = rescale_kernels(backbone)
+    backbone.freeze(settings.freeze)
+    return backbone
+
+
+def _check_fit(settings: TrainSettings, backbone: Backbone, team: Team) -> None:
+    for kind in components(settings.method):
+        kind.needs.check(kind.name, backbone, instead=f"--backbone {DEFAULT_BACKBONE}")
+        if kind.single_process and team.size > 1:
+            raise UserError(
+                f"{kind.name} keeps state that processes cannot share. Train it without torchrun."
+            )
+
+
+def _split(images: ImageSet, settings: TrainSettings, team: Team) -> tuple[ImageSet, ImageSet]:
+    if len(np.unique(images.labels)) < 2:
+        raise UserError(
+            f"{images.name}: training needs images of at least two classes, "
+            f"and found only '{images.classes[images.labels[0]]}'."
+        )
+    training, validation = split_validation(images, settings.validation, settings.seed)
+    if min(settings.batch_size, len(training)) < 2 * team.size:
+        raise UserError(f"{team.size} processes need batches of at least {2 * team.size} images.")
+    return training, validation
+
+
+def _new_learner(
+    settings: TrainSettings, backbone: Backbone, module: nn.Module | None, images: ImageSet
+) -> Learner:
+    made = [backbone]
+
+    def new_backbone() -> Backbone:
+        with torch.random.fork_rng(devices=[]):
+            made.append(_new_backbone(settings, module, draw=len(made)))
+        return made[-1]
+
+    task = Task(
+        classes=len(images.classes),
+        labels=torch.tensor(images.labels),
+        new_backbone=new_backbone,
+        groups=known_groups(images),
+        keep_colour=settings.keep_colour,
+        keep_orientation=settings.keep_orientation,
+    )
+    torch.manual_seed(derive_seed(settings.seed, "learner"))
+    return Learner(settings.method, backbone, task, settings.components)
+
+
+def _record(settings: TrainSettings, images: ImageSet, held_out: int) -> dict[str, Any]:
+    record = {
+        "settings": settings.to_dict(),
+        "data": {
+            "name": images.name,
+            "fingerprint": images.fingerprint,
+            "training_images": len(images) - held_out,
+            "validation_images": held_out,
+            "skipped": len(images.skipped),
+        },
+        "revisions": {kind.name: kind.revision for kind in components(settings.method)},
+        "versions": {library: version(library) for library in LIBRARIES},
+    }
+    if settings.weights not in (PRETRAINED, SCRATCH):
+        with Path(settings.weights).open("rb") as file:
+            record["settings"]["weights_sha256"] = hashlib.file_digest(file, "sha256").hexdigest()
+    return record
+
+
+def _announce(
+    settings: TrainSettings, training: ImageSet, validation: ImageSet, device: torch.device
+) -> None:
+    s = settings
+    weights = {PRETRAINED: "pretrained", SCRATCH: "from scratch"}.get(s.weights, s.weights)
+    log.info(
+        f"Training {s.method} on {len(training)} images of {len(training.classes)} classes, with "
+        f"{len(validation)} held out: {s.backbone} ({weights}), {s.size} px, {s.epochs} epochs, "
+        f"{s.optimizer} at {s.lr:g}, on {device}"
+    )
+    if not len(validation) and s.validation:
+        log.warning("Too few images to hold any out, so the last epoch's model is kept.")
+
+
+def _finish(loop: Loop, record: dict[str, Any]) -> None:
+    state, method, images = loop.state, loop.learner.method, loop.feed.images
+    scores = state.lines[state.best_epoch - 1]["validation"]
+    adapter = method.adapter
+    if reason := ADAPTERS[adapter].needs.unmet(loop.learner.backbone):
+        log.warning(f"{adapter} {reason}, so this model predicts without an adapter by default.")
+        adapter = "none"
+    result = {"epoch": state.best_epoch, "validation": scores, "seconds": round(state.seconds, 1)}
+    model = Model(method.network, images.classes, images.decoding, adapter, record | result)
+    model.save(loop.folder.path)
+    loop.folder.drop_checkpoint()
+    accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""
+    log.info(
+        f"Saved epoch {state.best_epoch}{accuracy} in {loop.folder.path} "
+        f"after {duration(state.seconds)}"
+    )
+    classes, count = len(np.unique(loop.validation.labels)), len(loop.validation)
+    if scores and (warning := at_chance(scores, classes, count, state.step, loop.settings)):
+        log.warning(warning)
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # only CUDA has a class for it
+        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+            raise
+        raise UserError("Out of memory. Lower --batch-size or --size.") from error

@@ -1,1 +1,58 @@
-"""Train image classifiers that hold up under a shift you cannot name in advance."""
+"""Train image classifiers that hold up under a shift you cannot name in advance.
+
+The names here, `anyshift.methods`, `anyshift.adapters` and `anyshift.testing` are the public API.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from anyshift.core.errors import AnyshiftError, TrainingError, UserError
+
+if TYPE_CHECKING:
+    from anyshift.data import inspect
+    from anyshift.demos.digits import demo
+    from anyshift.evaluation.evaluate import Evaluation, evaluate
+    from anyshift.evaluation.predict import Prediction, predict
+    from anyshift.models.bundle import Model, load
+    from anyshift.shifts.benchmarks import fetch
+    from anyshift.training.train import train
+
+# Imported on first use, so that `anyshift --help` does not wait for torch.
+_HOMES = {
+    "Evaluation": "evaluation.evaluate",
+    "Model": "models.bundle",
+    "Prediction": "evaluation.predict",
+    "demo": "demos.digits",
+    "evaluate": "evaluation.evaluate",
+    "fetch": "shifts.benchmarks",
+    "inspect": "data",
+    "load": "models.bundle",
+    "predict": "evaluation.predict",
+    "train": "training.train",
+}
+
+__all__ = [
+    "AnyshiftError",
+    "Evaluation",
+    "Model",
+    "Prediction",
+    "TrainingError",
+    "UserError",
+    "demo",
+    "evaluate",
+    "fetch",
+    "inspect",
+    "load",
+    "predict",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'anyshift' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"anyshift.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,64 @@
+"""The command line. Each command parses, makes one library call and prints.
+
+Commands import the library when they run, so that `--help` does not wait for torch.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from anyshift.cli.demo import demo
+from anyshift.cli.evaluate import evaluate
+from anyshift.cli.listing import list_command
+from anyshift.cli.output import show_messages
+from anyshift.cli.predict import predict
+from anyshift.cli.train import train
+from anyshift.core.errors import AnyshiftError, UserError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (demo, train, evaluate, predict):
+    app.command()(command)
+app.command("list")(list_command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"anyshift {version('anyshift')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Train image classifiers that hold up under a shift you cannot name in advance."""
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Exit with 0, with 2 for a user's mistake, and with 1 when valid work fails."""
+    try:
+        with show_messages():
+            app(args=argv, prog_name="anyshift")
+    except AnyshiftError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:  # a full disk, a read-only folder
+        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str) else ""
+        print(f"Error: {place}{error.strerror or error}", file=sys.stderr)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

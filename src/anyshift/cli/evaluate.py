@@ -1,0 +1,87 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from anyshift.cli import options
+from anyshift.cli.output import percent, print_json, print_table
+
+if TYPE_CHECKING:
+    from anyshift import Evaluation
+
+MOST_ROWS = 40  # of a breakdown; --json has them all
+
+
+def evaluate(
+    run: options.Run,
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Labelled targets, scored one by one.")
+    ],
+    adapt: options.Adapt = None,
+    pairs: options.AdapterSettings = None,
+    order: Annotated[
+        str | None, typer.Option(help="Of the stream: shuffled (the default) or sorted by class.")
+    ] = None,
+    batch_size: options.StreamBatch = 32,
+    seed: options.StreamSeed = 0,
+    corrupt: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME[:LEVEL]", help="Score corrupted copies: fog:3, all. Repeatable."
+        ),
+    ] = None,
+    frost: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Photographs of frost, for --corrupt.")
+    ] = None,
+    device: options.Device = "auto",
+    strict: options.Strict = False,
+    json: options.Json = False,
+) -> None:
+    """Score a model on labelled images."""
+    import anyshift
+    from anyshift.core.settings import parse_pairs
+
+    result = anyshift.evaluate(
+        run,
+        *data,
+        adapt=adapt,
+        adapter_settings=parse_pairs(pairs or []),
+        order=order,
+        batch_size=batch_size,
+        seed=seed,
+        corrupt=corrupt or (),
+        frost=frost,
+        device=device,
+        strict=strict,
+    )
+    if json:
+        print_json(result.to_dict())
+    else:
+        _print(result)
+
+
+def _print(result: "Evaluation") -> None:
+    targets = result.targets
+    print(f"Adapter {result.adapter}, {result.order} order, batches of {result.batch_size}\n")
+    header = ["target", "images", "accuracy", "balanced", "worst group"]
+    rows = [
+        [t.name, t.images, *map(percent, (t.accuracy, t.balanced_accuracy, t.worst_group_accuracy))]
+        for t in targets
+    ]
+    if len(targets) > 1:
+        rows.append(["mean", "", percent(result.accuracy), percent(result.balanced_accuracy), ""])
+    if all(target.worst_group_accuracy is None for target in targets):
+        header.pop()
+    print_table(header, [row[: len(header)] for row in rows])
+
+    breakdowns = {"recall": [target.recall for target in targets]}
+    for column in dict.fromkeys(column for target in targets for column in target.by):
+        breakdowns[column] = [target.by.get(column, {}) for target in targets]
+    for title, tables in breakdowns.items():
+        keys = list(dict.fromkeys(key for table in tables for key in table))
+        print()
+        if len(keys) > MOST_ROWS or len(targets) > 6:
+            print(f"For {title}, add --json.")
+            continue
+        cells = [[key, *(percent(table.get(key)) for table in tables)] for key in keys]
+        print_table([title, *(target.name for target in targets)], cells)

@@ -1,0 +1,21 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder written by `anyshift train`.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON value and nothing else.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda, cuda:N or mps.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Stop at an unreadable file.")]
+Adapt = Annotated[
+    str | None,
+    typer.Option(help="A test-time adapter; see `anyshift list`. By default, the model's own."),
+]
+AdapterSettings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="A setting of the adapter. May be repeated."),
+]
+StreamBatch = Annotated[int, typer.Option(min=1, help="Images that the adapter sees at once.")]
+StreamSeed = Annotated[int, typer.Option(min=0, help="Of the order in which it sees them.")]

@@ -1,0 +1,60 @@
+"""Printing: results on standard output, everything else on standard error."""
+
+import io
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, because a progress bar replaces the stream while it is shown.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+@contextmanager
+def show_messages() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a class name must not crash a narrow terminal
+        sys.stdout.reconfigure(errors="backslashreplace")
+    logger, handler = logging.getLogger("anyshift"), _Messages()
+    before = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(before[0])
+        logger.propagate = before[1]
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[Any]], text_columns: int = 1
+) -> None:
+    """Cells are printed as they are, never as markup. Columns after the text ones align right."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, name in enumerate(header):
+        table.add_column(
+            Text(name), justify="left" if index < text_columns else "right", overflow="fold"
+        )
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def percent(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"

@@ -1,0 +1,83 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from anyshift.cli.options import Device, Strict
+
+
+def train(
+    data: Annotated[
+        list[str], typer.Argument(metavar="DATA...", help="Class folders, or any labelled source.")
+    ],
+    out: Annotated[Path, Option(metavar="RUN", help="The folder for the model.")],
+    method: Annotated[str | None, Option(help="See `anyshift list`. [default: erm]")] = None,
+    backbone: Annotated[str | None, Option(help="A timm name. [default: resnet18.a1_in1k]")] = None,
+    weights: Annotated[
+        str | None, Option(help="pretrained, none (from scratch), or a safetensors file.")
+    ] = None,
+    size: Annotated[int | None, Option(help="Pixels a side. By default, the backbone's.")] = None,
+    epochs: Annotated[int | None, Option(help="By default 20; more for a very small set.")] = None,
+    batch_size: Annotated[int | None, Option(help="[default: 64]")] = None,
+    lr: Annotated[float | None, Option(help="By default, chosen for the backbone.")] = None,
+    seed: Annotated[int | None, Option(help="[default: 0]")] = None,
+    keep_colour: Annotated[
+        bool, Option("--keep-colour", "--keep-color", help="Colour carries the label.")
+    ] = False,
+    keep_orientation: Annotated[
+        bool, Option("--keep-orientation", help="Orientation carries the label.")
+    ] = False,
+    balance: Annotated[
+        bool, Option("--balance", help="Give rare classes equal weight in training and selection.")
+    ] = False,
+    recipe: Annotated[str | None, Option(help="A paper's exact settings, by name.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML.")] = None,
+    pairs: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Any of `anyshift list settings`. Repeatable."),
+    ] = None,
+    device: Device = "auto",
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
+    strict: Strict = False,
+    checkpoint_seconds: Annotated[
+        float, Option(min=0, help="Longest time between checkpoints.")
+    ] = 300,
+    tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
+) -> None:
+    """Train a classifier. Run the same command again to resume."""
+    import anyshift
+    from anyshift.core.settings import merge, parse_pairs
+    from anyshift.training.interrupts import Interrupted
+
+    flags = {
+        "method": method,
+        "backbone": backbone,
+        "weights": weights,
+        "size": size,
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "lr": lr,
+        "seed": seed,
+        "keep_colour": keep_colour or None,
+        "keep_orientation": keep_orientation or None,
+        "balance": balance or None,
+        "recipe": recipe,
+    }
+    given = {key: value for key, value in flags.items() if value is not None}
+    try:
+        anyshift.train(
+            data[0] if len(data) == 1 else data,
+            out,
+            config=config,
+            settings=merge(given, parse_pairs(pairs or [])),
+            device=device,
+            overwrite=overwrite,
+            strict=strict,
+            checkpoint_seconds=checkpoint_seconds,
+            tensorboard=tensorboard,
+        )
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        raise typer.Exit(128 + stop.number) from None

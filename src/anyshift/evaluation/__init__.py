@@ -1,0 +1,1 @@
+"""Running a model over target images, and scoring it."""

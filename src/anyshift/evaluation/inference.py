@@ -1,0 +1,55 @@
+"""Feeding images to an adapter. No label gets past this file's callers."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+
+from anyshift.adapters import Adapter, create_adapter
+from anyshift.core.errors import UserError
+from anyshift.core.progress import progress
+from anyshift.data import ImageSet
+from anyshift.models.bundle import Model, load
+from anyshift.models.devices import pick_device, place
+
+log = logging.getLogger(__name__)
+
+Run = Model | str | PathLike[str]
+
+BATCH_SIZE = 32
+
+
+def open_model(run: Run) -> Model:
+    return run if isinstance(run, Model) else load(run)
+
+
+def open_adapter(
+    model: Model, name: str | None, settings: Mapping[str, Any] | None, device: str
+) -> Adapter:
+    """The adapter asked for, else the model's own, on a copy of the model."""
+    classifier = place(copy.deepcopy(model.classifier), pick_device(device))
+    adapter = create_adapter(name or model.adapter, classifier, settings)
+    log.info(f"Adapter: {adapter.name}" + ("" if name else " (this model's default)"))
+    return adapter
+
+
+def run_stream(
+    adapter: Adapter, images: ImageSet, order: np.ndarray, batch_size: int = BATCH_SIZE
+) -> np.ndarray:
+    """Class probabilities in the set's own order, from a fresh adapter fed in `order`."""
+    if batch_size < 1:
+        raise UserError(f"The batch size must be at least 1, not {batch_size}.")
+    adapter.reset()
+    classifier = adapter.classifier
+    probabilities = np.empty((len(images), classifier.head.out_features), dtype=np.float32)
+    with progress(images.name, len(order)) as advance:
+        for start in range(0, len(order), batch_size):
+            indices = order[start : start + batch_size]
+            logits = adapter.predict(classifier.prepare(images.pixels(indices)))
+            probabilities[indices] = torch.softmax(logits.float(), dim=1).cpu().numpy()
+            advance(len(indices))
+    return probabilities

@@ -1,0 +1,78 @@
+"""Accuracy, overall and broken down."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from anyshift.core.errors import UserError
+from anyshift.data import ImageSet, match_classes
+
+
+@dataclass(frozen=True)
+class TargetScore:
+    """How a model did on one target. Accuracies are fractions."""
+
+    name: str
+    images: int  # those scored
+    accuracy: float
+    balanced_accuracy: float  # the mean of `recall`
+    recall: dict[str, float]  # for each of the model's classes that the target has
+    by: dict[str, dict[str, float]]  # column, such as `domain`, to value to accuracy
+    worst_group_accuracy: float | None
+    unknown_classes: dict[str, int]  # images left out because the model lacks their class
+    skipped: list[dict[str, str]]  # unreadable files
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def true_labels(images: ImageSet, classes: Sequence[str]) -> np.ndarray:
+    """Each image's label as an index into a model's `classes`; −1 where it has no such class."""
+    labels = np.append(match_classes(images.classes, classes), -1)[images.labels]
+    if not (labels >= 0).any():
+        raise UserError(
+            f"{images.name}: none of its classes ({_some(images.classes)}) "
+            f"is one of the model's ({_some(classes)})."
+        )
+    return labels
+
+
+def score(images: ImageSet, classes: Sequence[str], predicted: np.ndarray) -> TargetScore:
+    """Score `predicted`, which indexes the model's `classes`."""
+    labels = true_labels(images, classes)
+    known = labels >= 0
+    right = (predicted == labels)[known]
+    recall = {classes[int(label)]: v for label, v in _means(right, labels[known]).items()}
+    by = {
+        column: _means(right, np.asarray(values)[known])
+        for column, values in images.columns.items()
+        if column != "split"
+    }
+    by = {column: means for column, means in by.items() if len(means) > 1}
+    groups = next((by[column] for column in ("subgroup", "group", "domain") if column in by), None)
+    unknown = Counter(images.classes[i] if i >= 0 else "" for i in images.labels[~known])
+    return TargetScore(
+        name=images.name,
+        images=len(right),
+        accuracy=float(right.mean()),
+        balanced_accuracy=float(np.mean(list(recall.values()))),
+        recall=recall,
+        by=by,
+        worst_group_accuracy=min(groups.values()) if groups else None,
+        unknown_classes=dict(unknown),
+        skipped=[{"path": entry.path, "cause": entry.cause} for entry in images.skipped],
+    )
+
+
+def _means(right: np.ndarray, keys: np.ndarray) -> dict[Any, float]:
+    values, index = np.unique(keys, return_inverse=True)
+    means = np.bincount(index, right) / np.bincount(index)
+    # An empty cell of a manifest is no group.
+    return {k: v for k, v in zip(values.tolist(), means.tolist(), strict=True) if k != ""}
+
+
+def _some(names: Sequence[str], limit: int = 8) -> str:
+    return ", ".join(names[:limit]) + (", …" if len(names) > limit else "")

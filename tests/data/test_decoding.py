@@ -159,6 +159,7 @@ def test_a_108_megapixel_photo_is_ordinary(tmp_path):
     assert inspect(tmp_path).sizes["largest"] == [12000, 9000]
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [18_000, 60_000])
 def test_too_many_pixels_are_refused_from_the_header(side):
     data = bytearray(encoded(picture(0)))

@@ -40,6 +40,8 @@ SAVED = {
         f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.splitlines())
     ).encode(),
     "repeated header": (CLEAN + "path,label\n").encode(),
+    "totals": (CLEAN + "Total,3\n").encode(),
+    "code fence": f"```csv\n{CLEAN}```\n".encode(),
     "no header": BODY.encode(),
     "list": BODY.replace(",", " ").encode(),
     "list with a title": ("Images\n" + BODY.replace(",", "\t")).encode(),
@@ -89,6 +91,23 @@ def test_optional_columns(tmp_path):
         "group": ["p1", "p2", ""],
         "split": ["train", "val", "test"],
     }
+
+
+@pytest.mark.parametrize(
+    ("column", "written", "read"),
+    [
+        ("label", ["1E+00", "2.0", "２", "NaN", "#N/A", "-1"], ["1", "2", "2", "", "", ""]),
+        ("label", ["-1", "1"], ["-1", "1"]),
+        ("label", ["1.0", "1.5"], ["1.0", "1.5"]),
+        ("label", ["007", "7"], ["007", "7"]),
+        ("label", ["none", "NA", "crack"], ["none", "NA", "crack"]),
+        ("group", ["1.01E+02", "101.0", "n/a"], ["101", "101", ""]),
+        ("group", ["P7", "p7", "p8"], ["P7", "P7", "p8"]),
+    ],
+)
+def test_what_spreadsheets_do_to_values_is_undone(column, written, read):
+    text = "\n".join([f"path,{column}", *(f"a.png,{value}" for value in written)])
+    assert parse_table(text, "m").columns[column] == read
 
 
 def test_a_missing_file_keeps_its_row(tmp_path):

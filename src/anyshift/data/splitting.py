@@ -75,9 +75,8 @@ def _draw(
             take(unit)
     # Where every group overshoots a class's quota, the smallest is better than none.
     for unit in sorted(order, key=np.bincount(units).__getitem__):
-        size = sum(contents[unit].values())
-        fits = 2 * (sum(taken) + size) <= len(labels)
-        if not all(taken[label] for label in contents[unit]) and fits:
+        needed = not all(taken[label] for label in contents[unit])
+        if needed and 2 * (sum(taken) + sum(contents[unit].values())) <= len(labels):
             take(unit)
     return chosen[units]
 

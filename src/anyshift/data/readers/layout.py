@@ -100,6 +100,9 @@ def _unwrap(
     by_split: dict[str, dict[Parts, Parts]] = defaultdict(dict)
     for folder, parts in rest.items():
         by_split[splits.get(folder, "")][folder] = parts
+    for group in by_split.values():  # what is one class of several in one split is so in all
+        if len(tops := {folded(parts[0]) for parts in group.values() if parts}) > 1:
+            known |= tops
     for group in by_split.values():
         while len(tops := {parts[0] for parts in group.values() if parts}) == 1:
             top = folded(tops.pop())

@@ -15,8 +15,8 @@ from anyshift.core.errors import UserError
 from anyshift.data.decoding import UnreadableImage
 from anyshift.data.listing import Listing, file_stamp
 from anyshift.data.names import composed, natural, some, split_within
+from anyshift.data.readers.cells import split_values
 from anyshift.data.readers.memory import IMAGE_KEYS, LABEL_KEYS, label_names
-from anyshift.data.readers.tables import split_values
 
 _EXTRA_COLUMNS = ("domain", "group", "split", "subgroup", "bias")
 

@@ -26,7 +26,7 @@ _NEVER_IMAGES = frozenset({"txt", "json", "xml", "csv", "tsv", "npy", "parquet",
 _JUNK = frozenset(
     {"__macosx", "__pycache__", "@eadir", "@__thumb", "@recycle", "#recycle", "#snapshot"}
     | {"@recently-snapshot", "$recycle.bin", "system volume information", "lost+found"}
-    | {"_vti_cnf", "thumbs.db", "ehthumbs.db", "desktop.ini"}
+    | {"_thumbs", "_thumbnails", "_vti_cnf", "thumbs.db", "ehthumbs.db", "desktop.ini"}
 )
 _RUN_FILES = frozenset({"run.json", "model.safetensors", "metrics.jsonl"})
 

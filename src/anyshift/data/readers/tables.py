@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from anyshift.core.errors import UserError
-from anyshift.data.names import composed, some, split_named
+from anyshift.data.names import composed, some
+from anyshift.data.readers.cells import group_values, label_values, split_values
 from anyshift.data.readers.scan import IMAGE_SUFFIXES, suffix
 from anyshift.data.spreadsheets import unescape
 
@@ -41,7 +42,8 @@ _HEADER_WITHIN = 30  # rows of titles and notes that may stand above the header
 _START = 100_000  # characters that the format is judged by
 _SUFFIX = rf"\.(?:{'|'.join(sorted(IMAGE_SUFFIXES))})"
 _LIST_LINE = re.compile(rf'"?(.*{_SUFFIX})"?(?:\s+(.*))?', re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:[.,]0+)?")
+_FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 
 Row = tuple[int, list[str]]
 
@@ -61,16 +63,6 @@ def parse_table(text: str, name: str) -> Table:
         rows = (row for row in _rows(text, delimiter, name) if row[0] > line and row[1] != header)
         return Table(_columns(rows, places, len(header), name), header)
     return Table(_columns(_headerless_rows(text, name), {"path": 0, "label": 1}, 2, name), [])
-
-
-def split_values(values: list[str], where: str) -> list[str]:
-    """A `split` column as `train`, `val`, `test` or nothing."""
-    named = {value: split_named(value) if value else "" for value in dict.fromkeys(values)}
-    if unknown := [f"'{value}'" for value, split in named.items() if split is None]:
-        raise UserError(
-            f"{where}: cannot tell which split is {some(unknown)}. Use train, val, test."
-        )
-    return [named[value] or "" for value in values]
 
 
 def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
@@ -96,7 +88,7 @@ def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:
 
 
 def _tidy(cell: str) -> str:
-    return cell.strip().strip("\ufeff\u200b\x1a").strip()
+    return _COLOUR_CODE.sub("", cell).strip().strip("\ufeff\u200b\x1a").strip()
 
 
 def _key(cell: str) -> str:
@@ -200,7 +192,7 @@ def _columns(
             )
         if any("\n" in value for value in values.values()):
             raise UserError(f"{name}, line {line}: a value spans lines. Is a quote left open?")
-        if not values["path"]:
+        if not values["path"] or _FOOTER.fullmatch(values["path"]):
             pathless.append(str(line))
             continue
         for column, cells_so_far in columns.items():
@@ -212,12 +204,7 @@ def _columns(
         raise UserError(f"{name}: lists no images.")
     if "split" in columns:
         columns["split"] = split_values(columns["split"], name)
-    columns["label"] = _whole_numbers(columns["label"])
+    for column in columns.keys() & {"group", "domain"}:
+        columns[column] = group_values(columns[column])
+    columns["label"] = label_values(columns["label"], name)
     return columns
-
-
-def _whole_numbers(labels: list[str]) -> list[str]:
-    """pandas writes the label 1 as 1.0 once any label is missing."""
-    numbers = {label: _WHOLE_NUMBER.fullmatch(label) for label in set(labels) - {""}}
-    whole = {label: match[1] for label, match in numbers.items() if match}
-    return [whole.get(label, "") for label in labels] if len(whole) == len(numbers) else labels

@@ -1,0 +1,72 @@
+"""Undoing what spreadsheets and data frames do to the values in a column."""
+
+import logging
+import re
+import unicodedata
+from decimal import Decimal
+
+from anyshift.core.errors import UserError
+from anyshift.data.names import folded, some, split_named
+
+log = logging.getLogger(__name__)
+
+_NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?([eE]\+[0-9]{1,2})?")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
+_NOT_A_NUMBER = frozenset({"nan", "na", "n/a", "null", "none"})
+
+
+def split_values(values: list[str], where: str) -> list[str]:
+    """A `split` column as `train`, `val`, `test` or nothing."""
+    named = {value: split_named(value) if value else "" for value in dict.fromkeys(values)}
+    if unknown := [f"'{value}'" for value, split in named.items() if split is None]:
+        raise UserError(
+            f"{where}: cannot tell which split is {some(unknown)}. Use train, val and test."
+        )
+    return [named[value] or "" for value in values]
+
+
+def label_values(values: list[str], where: str) -> list[str]:
+    """A `label` column, with marks of a missing value made empty."""
+    labels = _plain_values(values)
+    numbers = set(labels) - {"", "-1"}
+    if numbers - {"1"} and all(map(str.isdecimal, numbers)):  # -1 and 1 alone are two classes
+        labels = ["" if label == "-1" else label for label in labels]
+    if marks := {old for old, new in zip(values, labels, strict=True) if old and not new}:
+        log.warning(f"{where}: read as having no label: {some(sorted(marks))}.")
+    # Among words, `NA` and `none` can be real classes.
+    if doubtful := {label for label in numbers if label.lower() in _NOT_A_NUMBER - {"none"}}:
+        log.warning(f"{where}: {some(doubtful)} is read as a class. For no label, leave it empty.")
+    return labels
+
+
+def group_values(values: list[str]) -> list[str]:
+    """A `group` or `domain` column. `P7` and `p7` are one patient, under the first spelling."""
+    values = _plain_values(values)
+    keys = {value: folded(unicodedata.normalize("NFKC", value)) for value in dict.fromkeys(values)}
+    first = {key: value for value, key in reversed(keys.items())}
+    return [first[keys[value]] for value in values]
+
+
+def _plain_values(values: list[str]) -> list[str]:
+    """In a column of whole numbers, 1.0 and 1E+00 are 1, and NaN is nothing."""
+    values = ["" if _SPREADSHEET_ERROR.fullmatch(value) else value for value in values]
+    numbers = {
+        value: _whole_number(value)
+        for value in set(values)
+        if value and value.lower() not in _NOT_A_NUMBER
+    }
+    if not numbers or not all(numbers.values()):
+        return values
+    return [numbers.get(value, "") for value in values]
+
+
+def _whole_number(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text)
+    if not (match := _NUMBER.fullmatch(text)):
+        return ""
+    if not (match[1] or match[2]):
+        return text  # 007 keeps its zeros
+    if not match[2] and len(match[1]) == 4:
+        return ""  # 1,000 may be one or a thousand
+    number = Decimal(text.replace(",", "."))
+    return str(int(number)) if number == int(number) else ""

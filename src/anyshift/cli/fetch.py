@@ -1,0 +1,31 @@
+"""`anyshift fetch`: get a benchmark's images."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def fetch(
+    name: Annotated[str, typer.Argument(help="A benchmark, such as pacs, or cifar10-c.")],
+    data: Annotated[
+        Path | None, typer.Option(help="The folder of data sets. Default: in anyshift's cache.")
+    ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option("--from", help="A mirror's address, or an archive that you downloaded."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Download a benchmark's images, or find them, and check their counts."""
+    from anyshift.shifts import benchmarks
+
+    found = benchmarks.fetch(name, data, source)
+    if as_json:
+        print(json.dumps(vars(found) | {"folder": str(found.folder)}))
+        return
+    counts = ", ".join(f"{part} {count:,}" for part, count in found.counts.items())
+    print(f"{found.name} is in {found.folder}")
+    print(f"Images: {counts}{' (as published)' if found.checked else ''}")
+    print(f"Source and terms: {found.terms}")

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from pydantic import Field
 
+from anyshift.core import settings
 from anyshift.core.errors import UserError
-from anyshift.core.settings import Settings
 from anyshift.data import Decoding, ImageSet
 from anyshift.shifts.benchmarks.base import BENCHMARKS, Benchmark, Task
 from anyshift.shifts.benchmarks.bias import biased, unbiased
@@ -36,7 +36,7 @@ class ColouredDigits(Benchmark):
     summary = "MNIST with one colour tied to each digit in training, and not at test"
     datasets = (DIGITS,)
 
-    class Settings(Settings):
+    class Settings(settings.Settings):
         conflicting: float = Field(0.05, ge=0, le=1)
         """The share of training images that have another digit's colour."""
         held_out: float = Field(1 / 3, gt=0, lt=1)

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
+from anyshift.core import settings
 from anyshift.core.errors import UserError
 from anyshift.core.seeds import derive_seed
-from anyshift.core.settings import Settings
 from anyshift.data.names import some
 from anyshift.data.readers.manifests import read_manifest
 from anyshift.shifts.benchmarks.base import BENCHMARKS, Benchmark, Task
@@ -66,7 +66,7 @@ class Imdb(Benchmark):
     summary = "Gender with an age bias: train on EB1 or EB2, test on the other and on TEST"
     datasets = (IMDB,)
 
-    class Settings(Settings):
+    class Settings(settings.Settings):
         split: Literal["auto", "lists", "age-rule"] = "auto"
         """`auto` takes the CSV lists if there are any, and otherwise rebuilds from `imdb.mat`."""
 

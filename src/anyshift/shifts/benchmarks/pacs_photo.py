@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import Field
 
-from anyshift.core.settings import Settings
+from anyshift.core import settings
 from anyshift.shifts.benchmarks.base import BENCHMARKS, Benchmark, Task
 from anyshift.shifts.benchmarks.domains import domain_folders, files_task
 from anyshift.shifts.benchmarks.files import Files
@@ -17,7 +17,7 @@ class PacsPhoto(Benchmark):
     summary = "No shift: PACS photos, scored on held-out photos"
     datasets = (PACS,)
 
-    class Settings(Settings):
+    class Settings(settings.Settings):
         held_out: float = Field(0.2, gt=0, lt=1)
 
     def tasks(self) -> list[Task]:

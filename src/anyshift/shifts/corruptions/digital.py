@@ -59,7 +59,7 @@ def elastic_transform(
     points = (side // 2 + side // 3 * np.array([[1, 1], [1, -1], [-1, -1]])).astype(np.float32)
     moved = points + batch.uniform(-jitter, jitter, 3, 2)
     shifts = gaussian(batch.uniform(-1, 1, side, side, 2), sigma, cut=3, border=cv2.BORDER_REFLECT)
-    maps = alpha * shifts + np.dstack(np.indices((side, side), np.float32)[::-1])
+    maps = alpha * shifts + np.indices((side, side), np.float32)[::-1].transpose(1, 2, 0)
     images = batch.floats()
     for i, x in enumerate(images):
         affine = cv2.getAffineTransform(points, moved[i])

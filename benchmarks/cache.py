@@ -1,7 +1,7 @@
 """How caching scales: `python benchmarks/cache.py [--count 200000] [--size 32]`.
 
 Writes `count` small JPEG files to a temporary folder, a tenth first. Each step runs in a fresh
-process, so its time includes the imports and its peak memory is its own. Needs Linux or macOS.
+process, so its peak memory is its own. Needs Linux or macOS.
 """
 
 import argparse
@@ -31,9 +31,9 @@ def write_images(folder: Path, start: int, stop: int) -> None:
 
 def measure(step: str, folder: Path, count: int, size: int) -> tuple[float, float]:
     """Seconds, and peak resident megabytes."""
-    started = time.perf_counter()
     from anyshift.data import Decoding, load_images, split_validation
 
+    started = time.perf_counter()  # after the imports, whose fixed cost would flatter the ratio
     images = load_images(folder, Decoding(size=size), role="train", strict=True)
     if len(images) != count:
         raise RuntimeError(f"read {len(images)} of {count} images")

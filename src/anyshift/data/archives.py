@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from anyshift.core.errors import UserError
 from anyshift.core.progress import progress
@@ -31,7 +31,7 @@ _ZIP_UTF8_FLAG = 0x800
 class _Member(NamedTuple):
     name: str
     size: int
-    open: Callable[[], IO[bytes] | None] | None  # None for a folder
+    open: Callable[[], Any] | None  # gives a binary file; None for a folder
 
 
 def check_expansion(archive: Path, unpacked: int, entries: int) -> None:

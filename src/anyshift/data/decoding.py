@@ -105,6 +105,7 @@ def _decode_file(file: BinaryIO, decoding: Decoding) -> tuple[np.ndarray, tuple[
     if not head:
         raise UnreadableImage("empty file")
     heic = head[4:8] == b"ftyp" and head[8:] in _HEIC_BRANDS
+    image: Image.Image
     try:
         image = Image.open(file, formats=_heic_formats() if heic else _FORMATS)
     except UnidentifiedImageError:

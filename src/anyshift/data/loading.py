@@ -135,7 +135,7 @@ def _only_labelled(images: ImageSet, role: Role) -> ImageSet:
         )
     if not unlabelled.any():
         return images
-    paths = [images.paths[index] for index in np.flatnonzero(unlabelled)]
+    paths = [images.paths[index] for index in np.flatnonzero(unlabelled).tolist()]
     log.warning(f"{images.name}: left out {len(paths)} images with no label: {some(paths, 3)}.")
     gone = np.sort(images.positions[unlabelled])
     positions = images.positions[~unlabelled]

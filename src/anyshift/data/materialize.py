@@ -122,7 +122,7 @@ def _threaded_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Itera
     pool = ThreadPoolExecutor(threads)
     try:
         while chunk := list(islice(items, _CHUNK)):
-            pending.append(pool.submit(list, map(function, chunk)))
+            pending.append(pool.submit(lambda run: [function(item) for item in run], chunk))
             if len(pending) > 2 * threads:
                 yield from pending.popleft().result()
         while pending:

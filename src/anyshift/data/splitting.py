@@ -87,7 +87,7 @@ def _warn_of_leaks(images: ImageSet, held: np.ndarray) -> None:
         log.warning(
             f"{images.name}: {len(leaked)} of its own validation images repeat a training image "
             f"or share its group, so validation will flatter the model: "
-            f"{some((images.paths[index] for index in leaked), 3)}."
+            f"{some((images.paths[index] for index in leaked.tolist()), 3)}."
         )
 
 

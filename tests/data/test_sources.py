@@ -177,6 +177,13 @@ def test_several_sources_share_classes_and_become_domains(tmp_path):
     assert images.columns["domain"].tolist() == ["pets", "pets", "pets (2)", "pets (2)"]
 
 
+def test_a_resized_set_keeps_its_deep_pixel_rule():
+    loaded = load_images(stack(2), Decoding(size=16, deep_pixels=(0, 4095)))
+    resized = load_images(loaded, Decoding(size=8))
+    assert resized.decoding == Decoding(size=8, deep_pixels=(0, 4095))
+    assert everything(resized).shape == (2, 8, 8, 3)
+
+
 def test_the_package_does_not_import_torch():
     code = "import sys, anyshift.data; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

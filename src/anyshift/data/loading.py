@@ -66,7 +66,8 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         indices = _rows_for(role, part.name, part.columns.get("split"), part.labels >= 0)
         images = part if len(indices) == len(part) else part.subset(indices)
         if images.decoding.size != decoding.size:
-            images = derive(images, "resized", lambda pixels, _: pixels, decoding)
+            resized = images.decoding.model_copy(update={"size": decoding.size})
+            images = derive(images, "resized", lambda pixels, _: pixels, resized)
     else:
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)

@@ -1,0 +1,1 @@
+"""Grids of runs, the executors that work through them, and their tables."""

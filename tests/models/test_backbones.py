@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import timm
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 
 from anyshift import UserError
 from anyshift.models.backbone import Needs, batch_norms
+from anyshift.models.devices import place
 from anyshift.models.diversity import filter_diversity
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import create_backbone, describe, rebuild_backbone
@@ -127,3 +130,16 @@ def test_filter_diversity_equals_the_sum_over_pairs():
         filters = [f.flatten() / f.norm() for f in layer.weight.detach()]
         expected += sum((a - b).abs().sum() for a in filters for b in filters) / len(filters) ** 2
     assert filter_diversity(layers) == pytest.approx(float(expected), rel=1e-5)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 2), (2, 2), (3, 3)])
+def test_placing_a_convolution_changes_neither_output_nor_gradient(stride, shape):
+    plain = nn.Conv2d(4, 5, 3, stride, 1)
+    placed = place(copy.deepcopy(plain), torch.device("cpu"))
+    x = torch.randn(3, 4, *shape, requires_grad=True)
+    results = [
+        (y := conv(x), torch.autograd.grad(y.square().sum(), [x, conv.weight]))
+        for conv in (plain, placed)
+    ]
+    torch.testing.assert_close(*results)

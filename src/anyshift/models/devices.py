@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from anyshift.core.errors import UserError
+from anyshift.models.small_maps import SmallMapConv2d
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,10 +32,12 @@ def pick_device(name: str = "auto") -> torch.device:
 
 
 def place(module: M, device: torch.device) -> M:
-    """Move `module`, with its kernels channels-last, which is faster on the CPU and on CUDA."""
+    """Move `module`, and give its convolutions the layout and the code that are fastest there."""
     module.to(device)
     if device.type != "mps":
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            if device.type == "cpu" and SmallMapConv2d.suits(layer):
+                layer.__class__ = SmallMapConv2d
     return module

@@ -11,8 +11,11 @@ from typing import Annotated
 
 import typer
 
+from anyshift.cli import cache
 from anyshift.cli.demo import demo
 from anyshift.cli.evaluate import evaluate
+from anyshift.cli.fetch import fetch
+from anyshift.cli.inspect import inspect
 from anyshift.cli.listing import list_command
 from anyshift.cli.output import show_messages
 from anyshift.cli.predict import predict
@@ -26,9 +29,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, train, evaluate, predict):
+for command in (demo, inspect, train, evaluate, predict, fetch):
     app.command()(command)
 app.command("list")(list_command)
+app.add_typer(cache.app, name="cache")
 
 
 def _version(asked: bool) -> None:

@@ -127,6 +127,10 @@ class Method(Component):
         """
         return None
 
+    def restyle(self, x: Tensor) -> Tensor | None:
+        """Examples of the images that the method makes from `x`, if it makes any, for reports."""
+        return None
+
     def selectable(self, progress: Progress) -> bool:
         """Whether the model after this epoch may be kept; an early phase's may not."""
         return True

@@ -84,6 +84,11 @@ class IAI(Method):
             mmd = per_branch(lambda a, b: conditional_mmd(a, b, y, self.task.classes), z, z_new)
             yield Update([(s.club * mi + s.alpha * mmd, "generator")], {"club": mi, "mmd": mmd})
 
+    def restyle(self, x: Tensor) -> Tensor | None:
+        if not self.settings.generator:
+            return None
+        return self.generator(x, self.network.backbone, random=True)
+
     def classifier(self, source: Source) -> BranchedClassifier:
         """Sets w_m, the mean magnitude of branch m over all source images and channels."""
         means = [self.network.branch_features(batch.x).abs().mean(2) for batch in source()]

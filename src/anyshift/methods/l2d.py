@@ -68,6 +68,9 @@ class L2D(Method):
         mi = club(mu, log_var, z_new, torch.randperm(len(y), device=y.device))
         yield Update([(s.mmd * mmd + s.beta * mi, "generator")], {"mmd": mmd, "club": mi})
 
+    def restyle(self, x: Tensor) -> Tensor:
+        return self.generator(x, self.network.backbone, random=True)
+
     def embed(self, x: Tensor, x_new: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Sampled embeddings of both views, from one batch, and the source view's Gaussian."""
         h = self.network.backbone(torch.cat([x, x_new]))

@@ -16,8 +16,9 @@ from anyshift.models.bundle import CARD, FORMAT, RUN_RECORD, WEIGHTS, check_form
 from anyshift.models.tensors import read_tensors, write_tensors
 
 CHECKPOINT, METRICS, LOCK = "checkpoint.safetensors", "metrics.jsonl", ".lock"
+EXAMPLES = "examples.png"
 # The card first: without it a half-cleared folder is never taken for a finished run.
-FILES = (CARD, WEIGHTS, CHECKPOINT, METRICS, RUN_RECORD)
+FILES = (CARD, WEIGHTS, CHECKPOINT, METRICS, EXAMPLES, RUN_RECORD)
 
 Tensors = Mapping[str, Tensor]
 

@@ -27,10 +27,12 @@ from anyshift.models.devices import pick_device, place
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH, create_backbone, describe
 from anyshift.training.diagnosis import at_chance
+from anyshift.training.examples import write_examples
 from anyshift.training.feed import Feed, known_groups
 from anyshift.training.loop import Loop
-from anyshift.training.run_folder import RunFolder
+from anyshift.training.run_folder import EXAMPLES, RunFolder
 from anyshift.training.settings import TrainSettings, parse_settings, resolve
+from anyshift.training.sources import source_paths
 from anyshift.training.team import Team, join
 from anyshift.training.tensorboard import tensorboard_logger
 
@@ -74,7 +76,7 @@ def train(
         training, validation = _split(images, asked, team)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
-        record = _record(resolved, images, len(validation))
+        record = _record(resolved, data, images, len(validation))
 
         def claim() -> str:
             stack.enter_context(folder.locked())
@@ -166,11 +168,12 @@ def _new_learner(
     return Learner(settings.method, backbone, task, settings.components)
 
 
-def _record(settings: TrainSettings, images: ImageSet, held_out: int) -> dict[str, Any]:
+def _record(settings: TrainSettings, data: Any, images: ImageSet, held_out: int) -> dict[str, Any]:
     record = {
         "settings": settings.to_dict(),
         "data": {
             "name": images.name,
+            "sources": source_paths(data),
             "fingerprint": images.fingerprint,
             "training_images": len(images) - held_out,
             "validation_images": held_out,
@@ -208,6 +211,7 @@ def _finish(loop: Loop, record: dict[str, Any]) -> None:
         adapter = "none"
     result = {"epoch": state.best_epoch, "validation": scores, "seconds": round(state.seconds, 1)}
     model = Model(method.network, images.classes, images.decoding, adapter, record | result)
+    write_examples(method, images, loop.folder.path / EXAMPLES)
     model.save(loop.folder.path)
     loop.folder.drop_checkpoint()
     accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""

@@ -1,0 +1,1 @@
+"""Changes to images: augmentation, corruptions, stream orders and benchmarks."""

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anyshift.cli import options
+
+
+def report(
+    folder: Annotated[
+        Path,
+        typer.Argument(metavar="RUN|DIR", help="A folder written by `train` or by `study`."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option("--data", metavar="DATA", help="A labelled target for a run. Repeatable."),
+    ] = None,
+    adapt: options.Adapt = None,
+    pairs: options.AdapterSettings = None,
+    batch_size: options.StreamBatch = 32,
+    seed: options.StreamSeed = 0,
+    device: options.Device = "auto",
+) -> None:
+    """Write one self-contained HTML page about a run or a study."""
+    from anyshift.core.settings import parse_pairs
+    from anyshift.report import write_report
+
+    page = write_report(
+        folder,
+        out,
+        *(data or ()),
+        adapt=adapt,
+        adapter_settings=parse_pairs(pairs or []),
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+    )
+    print(f"Wrote {page}")

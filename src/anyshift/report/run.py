@@ -1,0 +1,166 @@
+"""What a run's page shows."""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from PIL import Image
+from torch import nn
+
+from anyshift.adapters import create_adapter
+from anyshift.core.files import read_json
+from anyshift.core.settings import flatten
+from anyshift.data import ImageSet, load_images
+from anyshift.evaluation.inference import Run, open_adapter
+from anyshift.evaluation.metrics import true_labels
+from anyshift.models.branched import BranchedClassifier
+from anyshift.models.bundle import CARD, RUN_RECORD, Model, check_format, load
+from anyshift.models.devices import pick_device, place
+from anyshift.report.curves import mad_chart, read_lines, training_charts
+from anyshift.report.pictures import picture_url
+from anyshift.report.scoring import SURE, Scored, Scoring, score_set
+from anyshift.report.weight_shift import HELD_OUT, measure_shift
+from anyshift.training.run_folder import EXAMPLES
+from anyshift.training.sources import training_split
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    folder: Path | None
+    record: Mapping[str, Any]  # how it was trained
+    model: Model | None
+    obstacle: str = ""  # why there is no model
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / CARD).is_file() or (folder / RUN_RECORD).is_file()
+
+
+def open_run(source: Run, backbone: nn.Module | None, *, needs_model: bool) -> OpenRun:
+    if isinstance(source, Model):
+        return OpenRun(None, source.info, source)
+    folder = Path(source)
+    finished = (folder / CARD).is_file()
+    path = folder / (CARD if finished else RUN_RECORD)
+    check_format(path, content := read_json(path))
+    if not finished and not needs_model:
+        obstacle = "Training has not finished, so there is no model to score yet."
+        return OpenRun(folder, content, None, obstacle)
+    custom = content.get("backbone", {}).get("library") == "custom"
+    if custom and backbone is None and not needs_model:
+        obstacle = (
+            "This model was trained on your own module, whose code is not saved. To score it, "
+            "call anyshift.write_report in Python with an instance as backbone."
+        )
+        return OpenRun(folder, content["info"], None, obstacle)
+    model = load(folder, backbone=backbone)
+    return OpenRun(folder, model.info, model)
+
+
+def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str, Any]:
+    model, record = run.model, run.record
+    lines = read_lines(run.folder) if run.folder else []
+    scored, shift, notice = [], None, run.obstacle
+    if model is not None:
+        sets = _load_targets(model, targets)
+        held_out, notice = _held_out(model)
+        scored = _score(model, held_out, sets, scoring)
+        if isinstance(model.classifier, BranchedClassifier):
+            shift = measure_shift(model.classifier, [*held_out, *sets], scoring)
+    if notice:
+        log.warning(notice)
+    columns = dict.fromkeys(column for entry in scored for column in entry.score.by)
+    breakdowns = {name: {s.name: s.score.by.get(name, {}) for s in scored} for name in columns}
+    breakdowns["class"] = {entry.name: entry.score.recall for entry in scored}
+    return {
+        "title": run.folder.resolve().name if run.folder else "Model",
+        "record": record,
+        "model": model,
+        "notice": notice,
+        "epochs_done": len(lines),
+        "scored": scored,
+        "targets": scored[len(scored) - len(targets) :],
+        "scoring": scoring,
+        "sure": SURE,
+        "breakdowns": {name: _breakdown(tables) for name, tables in breakdowns.items()},
+        "curves": training_charts(lines, record.get("epoch")),
+        "mad": mad_chart(lines, record.get("epoch")),
+        "examples": _examples(run.folder / EXAMPLES) if run.folder else None,
+        "shift": shift,
+        "settings": _as_text(record.get("settings", {})),
+        "provenance": _as_text(_provenance(record)),
+    }
+
+
+def _load_targets(model: Model, targets: Iterable[Any]) -> list[ImageSet]:
+    sets, seen = [], Counter([HELD_OUT])
+    for target in targets:
+        images = load_images(target, model.decoding, role="test", classes=model.classes)
+        true_labels(images, model.classes)  # refuse before any work
+        seen[images.name] += 1
+        if (count := seen[images.name]) > 1:
+            images = images.replace(name=f"{images.name} ({count})")
+        sets.append(images)
+    return sets
+
+
+def _held_out(model: Model) -> tuple[list[ImageSet], str]:
+    """The run's own validation images, or why there are none."""
+    data = model.info.get("data", {})
+    if not data.get("validation_images"):
+        return [], "No source images were held out, so none are scored."
+    if not data.get("sources"):
+        return [], "The run has no path to its images, so the held-out ones are not scored."
+    if split := training_split(model):
+        return [split[1].replace(name=HELD_OUT)], ""
+    return [], "The training images have moved or changed, so the held-out ones are not scored."
+
+
+def _score(
+    model: Model, held_out: list[ImageSet], targets: list[ImageSet], scoring: Scoring
+) -> list[Scored]:
+    adapter = open_adapter(model, scoring.adapt, scoring.adapter_settings, scoring.device)
+    # Unless asked otherwise, held-out images are scored as they were when the epoch was chosen.
+    plain = adapter
+    if held_out and not scoring.adapt and adapter.name != "none":
+        plain = place(create_adapter("none", model.classifier), pick_device(scoring.device))
+    pairs = [(plain, images) for images in held_out] + [(adapter, images) for images in targets]
+    return [score_set(model, *pair, scoring) for pair in pairs]
+
+
+def _breakdown(tables: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+    """A column for each set that has values, and a row for each key, the lowest mean first."""
+    tables = {name: table for name, table in tables.items() if table}
+    keys = dict.fromkeys(key for table in tables.values() for key in table)
+    rows = [(key, [table.get(key) for table in tables.values()]) for key in keys]
+    rows.sort(key=lambda row: fmean(value for value in row[1] if value is not None))
+    return {"sets": list(tables), "rows": rows}
+
+
+def _examples(path: Path) -> str | None:
+    try:
+        with Image.open(path) as sheet:
+            sheet.thumbnail((1280, 1280))
+            return picture_url(sheet)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        log.warning(f"{path}: left out, because it cannot be read ({error}).")
+        return None
+
+
+def _provenance(record: Mapping[str, Any]) -> dict[str, Any]:
+    # Pages get passed on, and the sources' full paths are of no use to the reader.
+    data = {key: value for key, value in record.get("data", {}).items() if key != "sources"}
+    return {"data": data, "revision": record.get("revisions", {}), **record.get("versions", {})}
+
+
+def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
+    return {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(values).items()}

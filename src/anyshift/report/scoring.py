@@ -1,0 +1,95 @@
+"""Everything that a run's page says about one labelled set."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from anyshift.adapters import Adapter
+from anyshift.data import ImageSet
+from anyshift.evaluation.calibration import Calibration, calibration
+from anyshift.evaluation.inference import run_stream
+from anyshift.evaluation.metrics import TargetScore, score, true_labels
+from anyshift.evaluation.saliency import explain_answers
+from anyshift.models.bundle import Model
+from anyshift.report.charts import Chart, reliability_chart
+from anyshift.report.confusion import Confusion, confusion
+from anyshift.report.pictures import overlay, picture_url, thumbnail
+from anyshift.shifts.streams import stream_order
+
+MISTAKES = 8
+SURE = 0.9
+
+
+class Scoring(NamedTuple):
+    """How targets are fed to the model; as for `evaluate`."""
+
+    adapt: str | None
+    adapter_settings: Mapping[str, Any] | None
+    batch_size: int
+    seed: int
+    device: str
+
+
+class Mistake(NamedTuple):
+    file: str
+    truth: str
+    answer: str
+    confidence: float
+    picture: str
+    heat_map: str | None
+
+
+@dataclass(frozen=True)
+class Scored:
+    name: str
+    adapter: str
+    score: TargetScore
+    confusion: Confusion
+    calibration: Calibration
+    reliability: Chart
+    confidence: float  # the mean
+    sure_share: float  # of answers at least `SURE` confident
+    sure_accuracy: float | None
+    mistakes: list[Mistake]  # the most confident first
+
+
+def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring) -> Scored:
+    labels = true_labels(images, model.classes)
+    order = stream_order("shuffled", labels, scoring.seed)
+    probabilities = run_stream(adapter, images, order, scoring.batch_size)
+    answers, confidence = probabilities.argmax(1), probabilities.max(1)
+    known, right = labels >= 0, answers == labels
+    sure = known & (confidence >= SURE)
+    bins = calibration(confidence[known], right[known])
+
+    wrong = np.flatnonzero(known & ~right)
+    worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
+    asked = dict(zip(worst.tolist(), answers[worst].tolist(), strict=True))
+    maps = explain_answers(model.classifier, adapter, images, order, scoring.batch_size, asked)
+
+    def mistake(index: int) -> Mistake:
+        picture = thumbnail(images.pixels([index])[0])
+        return Mistake(
+            file="/".join(PurePath(images.paths[index]).parts[-2:]),
+            truth=model.classes[labels[index]],
+            answer=model.classes[answers[index]],
+            confidence=float(confidence[index]),
+            picture=picture_url(picture),
+            heat_map=picture_url(overlay(picture, maps[index])) if index in maps else None,
+        )
+
+    return Scored(
+        name=images.name,
+        adapter=adapter.name,
+        score=score(images, model.classes, answers),
+        confusion=confusion(model.classes, labels[known], answers[known]),
+        calibration=bins,
+        reliability=reliability_chart(images.name, bins),
+        confidence=float(confidence[known].mean()),
+        sure_share=float(sure[known].mean()),
+        sure_accuracy=float(right[sure].mean()) if sure.any() else None,
+        mistakes=[mistake(index) for index in asked],
+    )

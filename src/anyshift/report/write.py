@@ -1,0 +1,81 @@
+"""From a folder to a page."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from torch import nn
+
+from anyshift.core.errors import UserError
+from anyshift.core.files import write_text
+from anyshift.core.progress import duration
+from anyshift.evaluation.inference import BATCH_SIZE, Run
+from anyshift.models.bundle import Model
+from anyshift.report.run import is_run, open_run, run_page
+from anyshift.report.scoring import Scoring
+from anyshift.report.study import study_page
+from anyshift.studies.results import is_study_folder
+
+
+def write_report(
+    source: Run,
+    out: str | PathLike[str],
+    *targets: Any,
+    adapt: str | None = None,
+    adapter_settings: Mapping[str, Any] | None = None,
+    batch_size: int = BATCH_SIZE,
+    seed: int = 0,
+    device: str = "auto",
+    backbone: nn.Module | None = None,
+) -> Path:
+    """Write the page for `source`, a run's or a study's folder or a model, to the file `out`.
+
+    A run is scored on its held-out source images and on each target, as `evaluate` would score it.
+    One trained on your own module needs an instance as `backbone`.
+    """
+    out = Path(out)
+    _check_output(out)
+    if isinstance(source, Model) or is_run(Path(source)):
+        scoring = Scoring(adapt, adapter_settings, batch_size, seed, device)
+        run = open_run(source, backbone, needs_model=bool(targets or adapt))
+        page = render("run.html", run_page(run, targets, scoring))
+    elif is_study_folder(source):
+        if targets or adapt or adapter_settings:
+            raise UserError(
+                f"{source} is a study, whose report shows what the study scored. "
+                "--data, --adapt and --set are for a run."
+            )
+        page = render("study.html", study_page(Path(source)))
+    elif Path(source).is_dir():
+        raise UserError(f"{source}: not a folder that `anyshift train` or `anyshift study` wrote.")
+    else:
+        raise UserError(f"{source}: there is no such folder.")
+    write_text(out, page)
+    return out
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    environment = Environment(
+        loader=PackageLoader("anyshift.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "percent": lambda share: "–" if share is None else f"{share:.1%}",
+        "thousands": "{:,}".format,
+        "duration": duration,
+    }
+    return environment.get_template(template).render(values, version=version("anyshift"))
+
+
+def _check_output(out: Path) -> None:
+    if out.is_dir():
+        raise UserError(f"{out} is a folder. Name a file, such as {out / 'report.html'}.")
+    # This also keeps a slip from replacing a manifest or one of the run's own files.
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"{out}: a report is a web page. Name a file that ends in .html.")

@@ -1,0 +1,196 @@
+import dataclasses
+import json
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import typer
+from torch import nn
+from typer.testing import CliRunner
+
+import anyshift
+from anyshift import UserError
+from anyshift.cli.report import report
+from anyshift.data import ImageSet, load_images
+from anyshift.models.classifier import Classifier
+from anyshift.models.zoo import create_backbone
+from anyshift.report import write_report
+from anyshift.report.curves import all_curves
+from anyshift.report.scoring import Scoring
+from anyshift.report.weight_shift import measure_shift
+from anyshift.training.sources import training_split
+from tests.report.pages import parse, read, sections, tables, text, texts
+from tests.tiny import SIZE, tiny_backbone
+
+SCORED = ["accuracy", "confusion", "calibration", "mistakes"]
+
+
+def copy_files(iai, folder, *names):
+    for name in names:
+        shutil.copy(iai.run / name, folder)
+
+
+def test_the_command_needs_only_the_run(iai, tmp_path):
+    app = typer.Typer()
+    app.command()(report)
+    out = tmp_path / "new" / "page.html"
+    result = CliRunner().invoke(app, [str(iai.run), "--out", str(out)], catch_exceptions=False)
+    assert result.stdout == f"Wrote {out}\n"
+    found = sections(read(out))
+    assert list(found) == [*SCORED, "training", "mad", "stylised", "shift", "settings"]
+    accuracy = f"{iai.model.info['validation']['accuracy']:.1%}"
+    count = str(iai.model.info["data"]["validation_images"])
+    assert tables(found["accuracy"])[0][1][:4] == ["source validation", "none", count, accuracy]
+
+
+def test_accuracies_are_those_of_evaluate(iai):
+    expected = anyshift.evaluate(iai.run, iai.target, adapt="ttbn", batch_size=8).targets[0]
+    section = sections(iai.page)["accuracy"]
+    overview, *breakdowns = tables(section)
+    shares = expected.accuracy, expected.balanced_accuracy, expected.worst_group_accuracy
+    assert overview[2] == [expected.name, "ttbn", "18", *(f"{share:.1%}" for share in shares)]
+    shown = {t[0][0].lower(): {r[0]: r[-1] for r in t[1:] if r[-1] != "–"} for t in breakdowns}
+    assert shown == {
+        column: {key: f"{value:.1%}" for key, value in values.items()}
+        for column, values in (expected.by | {"class": expected.recall}).items()
+    }
+    assert "<i>new (6)" in text(section)
+
+
+def test_mistakes_are_the_most_confident_wrong_answers(iai):
+    images = load_images(iai.target, iai.model.decoding)
+    answers = anyshift.predict(iai.model, images, adapt="ttbn", batch_size=8)
+    pairs = [(images.classes[label], a) for label, a in zip(images.labels, answers, strict=True)]
+    wrong = [(truth, a) for truth, a in pairs if truth in iai.names and a.label != truth]
+    wrong.sort(key=lambda pair: -pair[1].confidence)
+
+    cards = sections(iai.page)["mistakes"].findall("div")[-1]
+    assert len(cards) == 8
+    for card, (truth, answer) in zip(cards, wrong, strict=False):
+        said = f"Said {answer.label} at {answer.confidence:.1%}"
+        assert texts(card, "span") == [said, f"Labelled {truth}"]
+        assert len(list(card.iter("img"))) == 2
+
+
+def test_every_logged_term_has_a_curve(iai):
+    line = json.loads((iai.run / "metrics.jsonl").read_text().splitlines()[0])
+    titles = texts(sections(iai.page)["training"], "figcaption")
+    assert len(titles) == 2 + len(line["train"])
+    assert {"Training term: mmd", "Gradient norm: generator"} < set(titles)
+
+
+def test_a_term_of_one_phase_keeps_its_epochs():
+    lines = [{"epoch": 1, "train": {"a": 3}}, {"epoch": 2, "train": {"a": 2, "b": 5}}]
+    curves = all_curves(lines)
+    assert (curves["train.a"], curves["train.b"]) == ({1: 3, 2: 2}, {2: 5})
+
+
+def test_training_images_show_no_weight_shift(iai):
+    training, _ = training_split(iai.model)
+    shift = measure_shift(iai.model.classifier, [training], Scoring(None, None, 7, 0, "cpu"))
+    assert shift.rows[1][1] == pytest.approx(shift.source, rel=1e-4)
+    assert [row[0] for row in tables(sections(iai.page)["shift"])[0][1:]] == [
+        "training images",
+        "source validation",
+        "field",
+    ]
+
+
+def test_the_page_loads_nothing(iai):
+    links = [e.get(key) for e in iai.page.iter() for key in ("src", "href") if e.get(key)]
+    assert {link.partition("/")[0] for link in links if link[0] != "#"} == {"data:image"}
+    assert {link[1:] for link in links if link[0] == "#"} == set(sections(iai.page))
+    assert "url(" not in text(iai.page.find("head"))
+
+
+def test_chromium_shows_class_names_as_text(iai, tmp_path):
+    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
+    if not (browser := next(found, None)):
+        pytest.skip("needs Chromium on PATH")
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    if hasattr(os, "geteuid") and os.geteuid() == 0:  # it does not start as root otherwise
+        flags.append("--no-sandbox")
+    command = [browser, *flags, f"--user-data-dir={tmp_path}", "--dump-dom", iai.file.as_uri()]
+    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120)
+
+    page = parse(dom.stdout)
+    assert not list(page.iter("script"))
+    assert all(image.get("src").startswith("data:") for image in page.iter("img"))
+    assert list(sections(page)) == list(sections(iai.page))
+    for name in "accuracy", "confusion":
+        assert set(iai.names) <= set(texts(sections(page)[name], "th"))
+    assert "<script>" in texts(sections(page)["mistakes"], "bdi")
+
+
+def test_an_unfinished_run_gets_its_curves(iai, tmp_path):
+    copy_files(iai, tmp_path, "run.json")
+    assert "No epoch has ended" in text(read(write_report(tmp_path, tmp_path / "a.html")))
+
+    first = (iai.run / "metrics.jsonl").read_text().splitlines()[0]
+    (tmp_path / "metrics.jsonl").write_text(first + "\n")
+    page = read(write_report(tmp_path, tmp_path / "a.html"))
+    assert list(sections(page)) == ["training", "mad", "settings"]
+    assert "1 of 2" in texts(page, "b")
+    with pytest.raises(UserError, match="training has not finished"):
+        write_report(tmp_path, tmp_path / "a.html", iai.target)
+
+
+def test_without_its_images_the_page_asks_for_data(iai, tmp_path):
+    data = iai.model.info["data"] | {"sources": [str(tmp_path / "gone")]}
+    dataclasses.replace(iai.model, info=iai.model.info | {"data": data}).save(tmp_path)
+    page = read(write_report(tmp_path, tmp_path / "a.html"))
+    assert not set(SCORED) & set(sections(page))
+    notice = text(page.find(".//p[@class='notice']"))
+    assert "moved or changed" in notice
+    assert "--data DATA" in notice
+
+
+def test_your_own_module_is_scored_only_when_it_is_given(iai, tmp_path):
+    module = nn.Conv2d(3, 4, 3)
+    classifier = Classifier(create_backbone(module, 32), 3)
+    dataclasses.replace(iai.model, classifier=classifier).save(tmp_path)
+    assert "your own module" in text(read(write_report(tmp_path, tmp_path / "a.html")))
+    page = read(write_report(tmp_path, tmp_path / "a.html", backbone=module))
+    assert set(SCORED) < set(sections(page))
+
+
+def test_a_thousand_classes_give_a_small_page(iai, tmp_path):
+    torch.manual_seed(0)
+    names = [f"class {number}" for number in range(1000)]
+    pixels = np.random.default_rng(0).integers(0, 256, (1000, SIZE, SIZE, 3), dtype=np.uint8)
+    images = ImageSet.from_arrays(pixels, np.arange(1000), names)
+    model = anyshift.Model(Classifier(tiny_backbone(), 1000), tuple(names), images.decoding)
+    file = write_report(model, tmp_path / "a.html", images, images)
+
+    found = sections(read(file))
+    overview, lowest, others = tables(found["accuracy"])
+    assert [row[0] for row in overview[1:]] == ["arrays", "arrays (2)"]
+    assert (len(lowest), len(others)) == (1 + 15, 1 + 985)
+    assert len(tables(found["confusion"])[0]) == 1 + 24
+    assert file.stat().st_size < 500_000
+
+
+@pytest.mark.parametrize(
+    ("source", "out", "cause"),
+    [
+        ("missing", "a.html", "missing: there is no such folder"),
+        (".", "a.html", "not a folder that"),
+        (".", ".", "is a folder"),
+        (".", "model.json", "ends in .html"),
+    ],
+)
+def test_bad_paths_are_refused(tmp_path, source, out, cause):
+    with pytest.raises(UserError, match=cause):
+        write_report(tmp_path / source, tmp_path / out)
+    assert not list(tmp_path.iterdir())
+
+
+def test_damaged_metrics_are_named(iai, tmp_path):
+    copy_files(iai, tmp_path, "run.json")
+    (tmp_path / "metrics.jsonl").write_text('{"epoch": ')
+    with pytest.raises(UserError, match=r"metrics\.jsonl: not valid"):
+        write_report(tmp_path, tmp_path / "a.html")

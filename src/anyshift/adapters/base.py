@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,16 @@ from anyshift.models.backbone import Needs
 from anyshift.models.classifier import Classifier
 
 
-class Adapter(nn.Module):
+class _RemembersItsStart(type):
+    """Notes the state that `reset` returns to, which only exists once every `__init__` has run."""
+
+    def __call__(cls: Any, classifier: Classifier, settings: Any = None) -> Any:
+        adapter = super().__call__(classifier, cls.Settings() if settings is None else settings)
+        adapter._initial = copy.deepcopy(adapter.state_dict())
+        return adapter
+
+
+class Adapter(nn.Module, metaclass=_RemembersItsStart):
     """Predicts a stream of unlabelled batches with its own copy of a classifier.
 
     All state lives in parameters and buffers, so `state_dict` saves it and `reset` restores it.
@@ -36,8 +45,13 @@ class Adapter(nn.Module):
         raise NotImplementedError
 
     def predict(self, x: Tensor) -> Tensor:
-        with torch.no_grad():
-            return self(x).detach()
+        # Out of the caller's inference mode, in which no adapter could turn gradients back on.
+        with torch.inference_mode(False), torch.no_grad():
+            return self(x.clone() if x.is_inference() else x).detach()
+
+    def train(self, mode: bool = True) -> Self:
+        """Do nothing: each layer's mode is the adapter's choice, and dropout must stay off."""
+        return self
 
     def reset(self) -> None:
         """Forget every image seen."""
@@ -54,6 +68,4 @@ def create_adapter(
     kind, backbone = ADAPTERS[name], classifier.backbone
     fitting = [other for other in ADAPTERS if not ADAPTERS[other].needs.unmet(backbone)]
     kind.needs.check(name, backbone, instead=f"one of: {', '.join(fitting)}")
-    adapter = kind(classifier, typed.validate(kind.Settings, settings or {}, prefix=f"{name}."))
-    adapter._initial = copy.deepcopy(adapter.state_dict())
-    return adapter
+    return kind(classifier, typed.validate(kind.Settings, settings or {}, prefix=f"{name}."))

@@ -4,6 +4,7 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.norms import batch_moments
 from anyshift.core.settings import Settings
 from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.classifier import Classifier
@@ -35,12 +36,6 @@ class TTBN(Adapter):
         return self.classifier(x)
 
     def fold_in(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
-        x = inputs[0]
-        dims, count = [0, *range(2, x.ndim)], x.numel() // x.shape[1]
-        mean = x.mean(dims, keepdim=True)
-        if count > 1:
-            var = (x - mean).square_().sum(dims) / (count - 1)
-        else:  # one image on a 1×1 map has no spread of its own
-            var = (mean.flatten() - layer.running_mean).square()
-        layer.running_mean.lerp_(mean.flatten(), self.settings.momentum)
+        mean, var = batch_moments(inputs[0], layer.running_mean)
+        layer.running_mean.lerp_(mean, self.settings.momentum)
         layer.running_var.lerp_(var, self.settings.momentum)

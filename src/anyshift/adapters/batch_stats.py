@@ -1,0 +1,26 @@
+from torch import Tensor
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.norms import use_batch_statistics
+from anyshift.core.settings import Settings
+from anyshift.models.backbone import Needs
+from anyshift.models.classifier import Classifier
+
+
+@ADAPTERS.register
+class BatchStats(Adapter):
+    """Batch norm with each test batch's own statistics (BN-1)."""
+
+    name = "batch-stats"
+    citation = (
+        "Nado et al., Evaluating Prediction-Time Batch Normalization for Robustness under "
+        "Covariate Shift, 2020"
+    )
+    needs = Needs(batch_norm=True)
+
+    def __init__(self, classifier: Classifier, settings: Settings) -> None:
+        super().__init__(classifier, settings)
+        use_batch_statistics(self.classifier)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.classifier(x)

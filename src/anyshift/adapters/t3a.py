@@ -1,0 +1,72 @@
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.entropy import entropy
+from anyshift.core.settings import Settings
+from anyshift.models.classifier import Classifier
+
+
+class T3ASettings(Settings):
+    supports: int | None = Field(100, ge=1, description="M, the most kept a class; null keeps all")
+
+
+@ADAPTERS.register
+class T3A(Adapter):
+    """Replaces the head with prototypes of the most confident test features of each class.
+
+    Keeping all supports does keep all, as in the paper; the authors' code drops one a class on
+    every batch. The logits are not calibrated.
+    """
+
+    name = "t3a"
+    citation = (
+        "Iwasawa and Matsuo, Test-Time Classifier Adjustment Module for Model-Agnostic Domain "
+        "Generalization, NeurIPS 2021"
+    )
+    Settings = T3ASettings
+    supports: Tensor  # unit vectors
+    labels: Tensor
+    entropies: Tensor
+
+    def __init__(self, classifier: Classifier, settings: T3ASettings) -> None:
+        super().__init__(classifier, settings)
+        rows = self.classifier.head.weight
+        logits = self.classifier.head(rows)
+        self.register_buffer("supports", F.normalize(rows))
+        self.register_buffer("labels", logits.argmax(1))
+        self.register_buffer("entropies", entropy(logits))
+
+    def forward(self, x: Tensor) -> Tensor:
+        z = self.classifier.features(x)
+        self.remember(z)
+        return z @ self.prototypes().T
+
+    def remember(self, z: Tensor) -> None:
+        logits = self.classifier.head(z)
+        labels = torch.cat([self.labels, logits.argmax(1)])
+        entropies = torch.cat([self.entropies, entropy(logits)])
+        kept = entropies.argsort(stable=True)
+        kept = kept[labels[kept].argsort(stable=True)]  # by label, the surest first
+        if self.settings.supports:
+            starts = torch.searchsorted(labels[kept], labels[kept])
+            kept = kept[torch.arange(len(kept), device=z.device) - starts < self.settings.supports]
+        self.supports = torch.cat([self.supports, F.normalize(z)])[kept]
+        self.labels, self.entropies = labels[kept], entropies[kept]
+
+    def prototypes(self) -> Tensor:
+        """A unit vector for each class, or zeros for one without supports."""
+        # A product rather than `index_add`, whose sums do not repeat exactly on a GPU.
+        members = F.one_hot(self.labels, self.classifier.head.out_features).to(self.supports)
+        return F.normalize(members.T @ self.supports)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        # The number of supports is part of the state.
+        for key, buffer in self.named_buffers(recurse=False):
+            if prefix + key in state:
+                setattr(self, key, buffer.new_empty(len(state[prefix + key]), *buffer.shape[1:]))
+        super()._load_from_state_dict(state, prefix, *args)

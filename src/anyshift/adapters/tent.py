@@ -1,0 +1,48 @@
+from pydantic import Field
+from torch import Tensor, nn
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.entropy import EntropyDescent, EntropySettings
+from anyshift.adapters.norms import use_batch_statistics
+from anyshift.models.backbone import Backbone, Needs, batch_norms
+from anyshift.models.classifier import Classifier
+
+
+class TentSettings(EntropySettings):
+    lr: float = Field(1e-3, ge=0, description="Adam's learning rate")
+
+
+def scales_and_shifts(module: nn.Module) -> list[nn.Parameter]:
+    """Those of the batch norms or, in a network without any, of the layer and group norms."""
+    others = [layer for layer in module.modules() if isinstance(layer, nn.LayerNorm | nn.GroupNorm)]
+    layers: list[nn.Module] = [*batch_norms(module).values()] or [*others]
+    return [parameter for layer in layers for parameter in layer.parameters(recurse=False)]
+
+
+class _NeedsScales(Needs):
+    def unmet(self, backbone: Backbone) -> str | None:
+        if scales_and_shifts(backbone):
+            return None
+        return f"needs a batch, layer or group norm to train; {backbone.spec.name} has none"
+
+
+@ADAPTERS.register
+class Tent(Adapter):
+    """Batch statistics, and entropy minimisation on the norm layers' scales and shifts.
+
+    The defaults are those of the authors' code for CIFAR. Unlike that code, this leaves dropout
+    off, and also takes networks without batch norm.
+    """
+
+    name = "tent"
+    citation = "Wang et al., Tent: Fully Test-Time Adaptation by Entropy Minimization, ICLR 2021"
+    needs = _NeedsScales()
+    Settings = TentSettings
+
+    def __init__(self, classifier: Classifier, settings: TentSettings) -> None:
+        super().__init__(classifier, settings)
+        use_batch_statistics(self.classifier)
+        self.descent = EntropyDescent(scales_and_shifts(self.classifier), settings)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.descent(self.classifier, x)

@@ -1,0 +1,39 @@
+import logging
+
+from torch import Tensor, nn
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.entropy import EntropyDescent, EntropySettings
+from anyshift.adapters.norms import use_batch_statistics
+from anyshift.adapters.t3a import T3A
+from anyshift.models.classifier import Classifier
+
+log = logging.getLogger(__name__)
+
+
+@ADAPTERS.register
+class TentBN(Adapter):
+    """Entropy minimisation on a new batch norm between a frozen encoder and the head.
+
+    The authors' code fails on a batch of one. Here such a batch is normalised like the one before
+    it, or not at all if there was none.
+    """
+
+    name = "tent-bn"
+    citation = T3A.citation
+    Settings = EntropySettings
+
+    def __init__(self, classifier: Classifier, settings: EntropySettings) -> None:
+        super().__init__(classifier, settings)
+        head = self.classifier.head
+        self.norm = nn.BatchNorm1d(head.in_features).to(head.weight)
+        use_batch_statistics(self.norm)
+        self.descent = EntropyDescent(self.norm.parameters(), settings)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if len(x) == 1 and self.descent.count == 0:
+            log.warning("tent-bn cannot normalise one image alone. Use batches of 2 or more.")
+        return self.descent(self.read, self.classifier.features(x))
+
+    def read(self, z: Tensor) -> Tensor:
+        return self.classifier.head(self.norm(z))

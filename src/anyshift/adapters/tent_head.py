@@ -1,0 +1,22 @@
+from torch import Tensor
+
+from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.adapters.entropy import EntropyDescent, EntropySettings
+from anyshift.adapters.t3a import T3A
+from anyshift.models.classifier import Classifier
+
+
+@ADAPTERS.register
+class TentHead(Adapter):
+    """Entropy minimisation on the linear head of a frozen encoder (Tent-C)."""
+
+    name = "tent-head"
+    citation = T3A.citation
+    Settings = EntropySettings
+
+    def __init__(self, classifier: Classifier, settings: EntropySettings) -> None:
+        super().__init__(classifier, settings)
+        self.descent = EntropyDescent(self.classifier.head.parameters(), settings)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.descent(self.classifier.head, self.classifier.features(x))

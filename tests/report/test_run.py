@@ -53,8 +53,10 @@ def test_accuracies_are_those_of_evaluate(iai):
     shares = expected.accuracy, expected.balanced_accuracy, expected.worst_group_accuracy
     assert overview[2] == [expected.name, "ttbn", "18", *(f"{share:.1%}" for share in shares)]
     shown = {t[0][0].lower(): {r[0]: r[-1] for r in t[1:] if r[-1] != "–"} for t in breakdowns}
+    counts = {"<b>0": 12, "<b>1": 6, "g0": 4, "g1": 4, "g2": 4, "g3": 3, "g4": 3}
+    counts |= dict.fromkeys(iai.names, 6)
     assert shown == {
-        column: {key: f"{value:.1%}" for key, value in values.items()}
+        column: {key: f"{value:.1%} of {counts[key]}" for key, value in values.items()}
         for column, values in (expected.by | {"class": expected.recall}).items()
     }
     assert "<i>new (6)" in text(section)

@@ -23,7 +23,7 @@ from anyshift.models.bundle import CARD, RUN_RECORD, Model, check_format, load
 from anyshift.models.devices import pick_device, place
 from anyshift.report.curves import mad_chart, read_lines, training_charts
 from anyshift.report.pictures import picture_url
-from anyshift.report.scoring import SURE, Scored, Scoring, score_set
+from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
 from anyshift.report.weight_shift import HELD_OUT, measure_shift
 from anyshift.training.run_folder import EXAMPLES
 from anyshift.training.sources import training_split
@@ -76,9 +76,9 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
             shift = measure_shift(model.classifier, [*held_out, *sets], scoring)
     if notice:
         log.warning(notice)
-    columns = dict.fromkeys(column for entry in scored for column in entry.score.by)
-    breakdowns = {name: {s.name: s.score.by.get(name, {}) for s in scored} for name in columns}
-    breakdowns["class"] = {entry.name: entry.score.recall for entry in scored}
+    columns = dict.fromkeys(column for entry in scored for column in entry.by_column)
+    breakdowns = [(name, {s.name: s.by_column.get(name, {}) for s in scored}) for name in columns]
+    breakdowns.append(("class", {entry.name: entry.by_class for entry in scored}))
     return {
         "title": run.folder.resolve().name if run.folder else "Model",
         "record": record,
@@ -89,7 +89,7 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
         "targets": scored[len(scored) - len(targets) :],
         "scoring": scoring,
         "sure": SURE,
-        "breakdowns": {name: _breakdown(tables) for name, tables in breakdowns.items()},
+        "breakdowns": [(name, _breakdown(tables)) for name, tables in breakdowns],
         "curves": training_charts(lines, record.get("epoch")),
         "mad": mad_chart(lines, record.get("epoch")),
         "examples": _examples(run.folder / EXAMPLES) if run.folder else None,
@@ -135,12 +135,12 @@ def _score(
     return [score_set(model, *pair, scoring) for pair in pairs]
 
 
-def _breakdown(tables: Mapping[str, Mapping[str, float]]) -> dict[str, Any]:
+def _breakdown(tables: Mapping[str, Mapping[str, Part]]) -> dict[str, Any]:
     """A column for each set that has values, and a row for each key, the lowest mean first."""
     tables = {name: table for name, table in tables.items() if table}
     keys = dict.fromkeys(key for table in tables.values() for key in table)
     rows = [(key, [table.get(key) for table in tables.values()]) for key in keys]
-    rows.sort(key=lambda row: fmean(value for value in row[1] if value is not None))
+    rows.sort(key=lambda row: fmean(part.accuracy for part in row[1] if part))
     return {"sets": list(tables), "rows": rows}
 
 

@@ -1,5 +1,6 @@
 """Everything that a run's page says about one labelled set."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -42,11 +43,18 @@ class Mistake(NamedTuple):
     heat_map: str | None
 
 
+class Part(NamedTuple):
+    accuracy: float
+    images: int
+
+
 @dataclass(frozen=True)
 class Scored:
     name: str
     adapter: str
     score: TargetScore
+    by_column: dict[str, dict[str, Part]]
+    by_class: dict[str, Part]
     confusion: Confusion
     calibration: Calibration
     reliability: Chart
@@ -81,10 +89,13 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
             heat_map=picture_url(overlay(picture, maps[index])) if index in maps else None,
         )
 
+    result = score(images, model.classes, answers)
     return Scored(
         name=images.name,
         adapter=adapter.name,
-        score=score(images, model.classes, answers),
+        score=result,
+        by_column={c: _parts(means, images.columns[c][known]) for c, means in result.by.items()},
+        by_class=_parts(result.recall, np.array(model.classes)[labels[known]]),
         confusion=confusion(model.classes, labels[known], answers[known]),
         calibration=bins,
         reliability=reliability_chart(images.name, bins),
@@ -93,3 +104,8 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
         sure_accuracy=float(right[sure].mean()) if sure.any() else None,
         mistakes=[mistake(index) for index in asked],
     )
+
+
+def _parts(accuracies: Mapping[str, float], keys: np.ndarray) -> dict[str, Part]:
+    counts = Counter(keys.tolist())
+    return {key: Part(accuracy, counts[key]) for key, accuracy in accuracies.items()}

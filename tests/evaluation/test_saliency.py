@@ -5,7 +5,6 @@ from torch import nn
 
 from anyshift.adapters import ADAPTERS, create_adapter
 from anyshift.data import ImageSet
-from anyshift.evaluation.inference import run_stream
 from anyshift.evaluation.saliency import explain_answers, occlusion_map
 from anyshift.models.branched import BranchedClassifier
 from anyshift.models.classifier import Classifier
@@ -15,6 +14,10 @@ from tests.tiny import SIZE, tiny_backbone
 
 def noise(count, size=SIZE):
     return np.random.default_rng(0).integers(0, 256, (count, size, size, 3), dtype=np.uint8)
+
+
+def plain_map(classifier, image, label):
+    return occlusion_map(create_adapter("none", classifier), image[None], 0, label)
 
 
 class OnePixel(nn.Module):
@@ -31,8 +34,8 @@ def test_the_map_shows_the_only_pixel_that_is_read():
 
     expected = np.zeros((8, 8))
     expected[1:4, 4:7] = fall * np.outer([0.5, 1, 0.5], [0.5, 1, 0.5])
-    assert occlusion_map(classifier, pixels, 0) == pytest.approx(expected, abs=1e-5)
-    assert occlusion_map(classifier, pixels, 1) == pytest.approx(-expected, abs=1e-5)
+    assert plain_map(classifier, pixels, 0) == pytest.approx(expected, abs=1e-5)
+    assert plain_map(classifier, pixels, 1) == pytest.approx(-expected, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -46,40 +49,41 @@ def test_the_map_shows_the_only_pixel_that_is_read():
 def test_other_architectures_get_a_map(make):
     torch.manual_seed(0)
     classifier = make()
-    heat = occlusion_map(classifier, noise(1, classifier.backbone.spec.size)[0], 1)
+    heat = plain_map(classifier, noise(1, classifier.backbone.spec.size)[0], 1)
     assert heat.shape == (8, 8)
     assert np.isfinite(heat).all()
     assert heat.std() > 0
 
 
-def stream(name):
+IMAGES, ORDER = ImageSet.from_arrays(noise(12)), np.arange(12)[::-1].copy()
+
+
+def tiny_adapter(name, **settings):
     torch.manual_seed(0)
-    classifier = Classifier(tiny_backbone(), 3).eval()
-    adapter, images = create_adapter(name, classifier), ImageSet.from_arrays(noise(12))
-    order = np.arange(12)[::-1].copy()
-    return classifier, adapter, images, order, run_stream(adapter, images, order, 4).argmax(1)
+    return create_adapter(name, Classifier(tiny_backbone(), 3), settings)
 
 
 @pytest.mark.parametrize("name", list(ADAPTERS))
-def test_every_adapter_can_be_explained(name):
-    *setting, answers = stream(name)
-    assert set(explain_answers(*setting, 4, {1: answers[1], 9: answers[9]})) == {1, 9}
+def test_one_map_leaves_no_trace_in_the_next(name):
+    adapter = tiny_adapter(name)
+    both = explain_answers(adapter, IMAGES, ORDER, 4, {1: 0, 9: 2})
+    alone = explain_answers(adapter, IMAGES, ORDER, 4, {1: 0})
+    assert set(both) == {1, 9}
+    assert both[1].std() > 0
+    assert both[1] == pytest.approx(alone[1], abs=1e-7)
 
 
-def test_a_map_uses_the_statistics_of_its_moment_in_the_stream():
-    classifier, adapter, images, order, answers = stream("ttbn")
-    maps = explain_answers(classifier, adapter, images, order, 4, {5: answers[5], 0: answers[0]})
-    pixels = images.pixels([5])[0]
-    unadapted = occlusion_map(classifier, pixels, answers[5])
+def test_a_map_uses_the_weights_of_its_moment_in_the_stream():
+    adapter, image = tiny_adapter("tent-head", lr=0.5), IMAGES.pixels([5])[0]
+    unadapted = plain_map(adapter.classifier, image, 1)
+    heat = explain_answers(adapter, IMAGES, ORDER, 4, {5: 1, 0: 1})[5]
 
     adapter.reset()
-    for batch in order[:4], order[4:8]:
-        adapter.predict(classifier.prepare(images.pixels(batch)))
-    classifier.load_state_dict(adapter.classifier.state_dict())
-    assert maps[5] == pytest.approx(occlusion_map(classifier, pixels, answers[5]), abs=1e-6)
-    assert maps[5] != pytest.approx(unadapted, abs=1e-6)
+    adapter.predict(adapter.classifier.prepare(IMAGES.pixels(ORDER[:4])))
+    assert heat == pytest.approx(plain_map(adapter.classifier, image, 1), abs=1e-6)
+    assert heat != pytest.approx(unadapted, abs=1e-5)
 
 
-def test_an_answer_that_the_weights_do_not_give_has_no_map():
-    *setting, answers = stream("none")
-    assert explain_answers(*setting, 4, {0: (answers[0] + 1) % 3}) == {}
+@pytest.mark.parametrize("name", ["none", "ttbn"])
+def test_no_mistakes_need_no_maps(name):
+    assert explain_answers(tiny_adapter(name), IMAGES, ORDER, 4, {}) == {}

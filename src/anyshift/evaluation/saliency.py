@@ -1,89 +1,73 @@
 """Heat maps of the evidence for an answer, by occlusion (Zeiler and Fergus, ECCV 2014).
 
-Occlusion needs only the network's outputs, so it serves every architecture alike. Grad-CAM needs a
-last feature map, which a ViT lacks and which is 2×2 for a ResNet at 64 px.
+Occlusion needs only outputs, so it serves every architecture and every adapter alike. Grad-CAM
+needs a last feature map, which a ViT lacks and which is 2×2 for a ResNet at 64 px.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from anyshift.adapters import Adapter
+from anyshift.core.progress import progress
 from anyshift.data import ImageSet
-from anyshift.models.backbone import evaluating
-from anyshift.models.classifier import Classifier
-from anyshift.models.devices import place
 
 CELLS, WINDOW = 8, 2  # a map has CELLS² values; each patch covers WINDOW² of them
+PLACES = CELLS - WINDOW + 1  # of the patch, along each side
 
 
-def occlusion_map(
-    classifier: Classifier, pixels: np.ndarray, label: int, batch_size: int = 32
-) -> np.ndarray:
-    """For each cell of one image, the mean fall in the log-odds of `label` when it is covered."""
-    edges = np.linspace(0, len(pixels), CELLS + 1).round().astype(int)
-    corners = list(product(range(CELLS - WINDOW + 1), repeat=2))
-    copies = np.repeat(pixels[None], len(corners) + 1, axis=0)  # the last stays whole
-    colour = pixels.mean((0, 1)).round()
-    for covered, (row, column) in zip(copies, corners, strict=False):
-        covered[edges[row] : edges[row + WINDOW], edges[column] : edges[column + WINDOW]] = colour
+def occlusion_map(adapter: Adapter, batch: np.ndarray, position: int, label: int) -> np.ndarray:
+    """For each cell of `batch[position]`, the mean fall in `label`'s log-odds when it is covered.
 
-    logits = _logits(classifier, copies, batch_size)
-    # Log-odds, because a confident answer's probability hardly moves.
-    others = logits[:, torch.arange(logits.shape[1]) != label]
-    odds = (logits[:, label] - others.logsumexp(1)).numpy()
+    The covered copies join the real batch a few at a time, so that an adapter that takes statistics
+    from the batch still finds much the same ones. The adapter's state is left as it was.
+    """
+    state = copy.deepcopy(adapter.state_dict())
     total, count = np.zeros((2, CELLS, CELLS))
-    for fall, (row, column) in zip(odds[-1] - odds[:-1], corners, strict=True):
-        total[row : row + WINDOW, column : column + WINDOW] += fall
-        count[row : row + WINDOW, column : column + WINDOW] += 1
+    for row in range(PLACES):
+        pixels = np.concatenate([batch, _covered(batch[position], row)])
+        logits = adapter.predict(adapter.classifier.prepare(pixels)).cpu()
+        adapter.load_state_dict(state)
+        # Log-odds, because a confident answer's probability hardly moves.
+        others = logits[:, torch.arange(logits.shape[1]) != label]
+        odds = (logits[:, label] - others.logsumexp(1)).numpy()
+        for column, fall in enumerate(odds[position] - odds[len(batch) :]):
+            total[row : row + WINDOW, column : column + WINDOW] += fall
+            count[row : row + WINDOW, column : column + WINDOW] += 1
     return total / count
 
 
 def explain_answers(
-    classifier: Classifier,
     adapter: Adapter,
     images: ImageSet,
     order: np.ndarray,
     batch_size: int,
-    answers: dict[int, int],
+    answers: Mapping[int, int],
 ) -> dict[int, np.ndarray]:
-    """A map for each image index in `answers`, which `adapter` gave in the stream `order`.
-
-    `classifier` is the one that the adapter was made from. Each map uses the weights and statistics
-    that the adapter held just after that image's batch. An answer that those alone do not repeat
-    gets no map.
-    """
-    # Without the adapter's hooks, so that the covered copies are not adapted to.
-    still = place(copy.deepcopy(classifier), adapter.classifier.head.weight.device)
+    """A map for each image index in `answers`, as of that image's moment in the stream `order`."""
+    if adapter.name == "none":  # no other image bears on the answer
+        order, batch_size = np.array(list(answers)), 1
+    end = np.flatnonzero(np.isin(order, list(answers))).max(initial=-1) + 1
+    adapter.reset()
     maps = {}
-    for index in _replay(adapter, images, order, batch_size, list(answers)):
-        still.load_state_dict(adapter.classifier.state_dict())
-        pixels = images.pixels([index])
-        if _logits(still, pixels, 1).argmax() == answers[index]:
-            maps[index] = occlusion_map(still, pixels[0], answers[index], batch_size)
+    with progress(f"{images.name}, heat maps", len(answers)) as advance:
+        for start in range(0, end, batch_size):
+            indices = order[start : start + batch_size]
+            batch = images.pixels(indices)
+            for position, index in enumerate(indices.tolist()):
+                if index in answers:
+                    maps[index] = occlusion_map(adapter, batch, position, answers[index])
+                    advance(1)
+            adapter.predict(adapter.classifier.prepare(batch))
     return maps
 
 
-def _replay(
-    adapter: Adapter, images: ImageSet, order: np.ndarray, batch_size: int, wanted: Sequence[int]
-) -> Iterator[int]:
-    """Feed the stream again, and pause at each wanted image."""
-    adapter.reset()
-    if adapter.name == "none":
-        yield from wanted
-        return
-    end = np.flatnonzero(np.isin(order, wanted)).max(initial=-1) + 1
-    for start in range(0, end, batch_size):
-        indices = order[start : start + batch_size]
-        adapter.predict(adapter.classifier.prepare(images.pixels(indices)))
-        yield from indices[np.isin(indices, wanted)].tolist()
-
-
-def _logits(classifier: Classifier, pixels: np.ndarray, batch_size: int) -> Tensor:
-    with evaluating(classifier):
-        batches = (pixels[i : i + batch_size] for i in range(0, len(pixels), batch_size))
-        return torch.cat([classifier(classifier.prepare(batch)).cpu() for batch in batches])
+def _covered(image: np.ndarray, row: int) -> np.ndarray:
+    """Copies of `image` with a patch of its mean colour at each place along one row."""
+    edges = np.linspace(0, len(image), CELLS + 1).round().astype(int)
+    copies, colour = np.repeat(image[None], PLACES, axis=0), image.mean((0, 1)).round()
+    for column, covered in enumerate(copies):
+        covered[edges[row] : edges[row + WINDOW], edges[column] : edges[column + WINDOW]] = colour
+    return copies

@@ -40,7 +40,7 @@ class Mistake(NamedTuple):
     answer: str
     confidence: float
     picture: str
-    heat_map: str | None
+    heat_map: str
 
 
 class Part(NamedTuple):
@@ -76,7 +76,7 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
     wrong = np.flatnonzero(known & ~right)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     asked = dict(zip(worst.tolist(), answers[worst].tolist(), strict=True))
-    maps = explain_answers(model.classifier, adapter, images, order, scoring.batch_size, asked)
+    maps = explain_answers(adapter, images, order, scoring.batch_size, asked)
 
     def mistake(index: int) -> Mistake:
         picture = thumbnail(images.pixels([index])[0])
@@ -86,7 +86,7 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
             answer=model.classes[answers[index]],
             confidence=float(confidence[index]),
             picture=picture_url(picture),
-            heat_map=picture_url(overlay(picture, maps[index])) if index in maps else None,
+            heat_map=picture_url(overlay(picture, maps[index])),
         )
 
     result = score(images, model.classes, answers)

@@ -20,7 +20,12 @@ def evaluate(
     adapt: options.Adapt = None,
     pairs: options.AdapterSettings = None,
     order: Annotated[
-        str | None, typer.Option(help="Of the stream: shuffled (the default) or sorted by class.")
+        str | None,
+        typer.Option(
+            help="Of each target's stream: shuffled (the default), sorted by class, dirichlet "
+            "(runs of a class) or skewed (a subsample, 90% one class). Or one stream of all "
+            "targets: mixed (shuffled together) or continual (in sequence)."
+        ),
     ] = None,
     batch_size: options.StreamBatch = 32,
     seed: options.StreamSeed = 0,

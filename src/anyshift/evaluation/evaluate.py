@@ -1,21 +1,27 @@
 """Scoring a model on labelled targets."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
+from anyshift.adapters import Adapter
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, load_images
+from anyshift.data import ImageSet, concatenate, load_images
 from anyshift.evaluation.inference import BATCH_SIZE, Run, open_adapter, open_model, run_stream
 from anyshift.evaluation.metrics import TargetScore, score, true_labels
 from anyshift.shifts.corruptions import corrupt_set, parse_corruptions
-from anyshift.shifts.streams import stream_order
+from anyshift.shifts.streams import JOINT_ORDERS, check_order, joint_order, stream_order
 
 log = logging.getLogger(__name__)
+
+Fed = tuple[ImageSet, np.ndarray]  # a target and its stream
+Answered = tuple[ImageSet, np.ndarray]  # the images that were fed, and the class given to each
 
 
 @dataclass(frozen=True)
@@ -53,35 +59,66 @@ def evaluate(
     device: str = "auto",
     strict: bool = False,
 ) -> Evaluation:
-    """Score a model on each target, any labelled source, with a fresh adapter for each.
+    """Score a model on each target, any labelled source.
 
+    Each target is a stream with a fresh adapter, in the `order` `shuffled`, `sorted`, `dirichlet`
+    or `skewed`, which feeds and scores a subsample. `mixed` and `continual` make one stream of all.
     `corrupt`, such as `["fog:3", "snow"]`, scores corrupted copies of each target in its place.
     """
     if not targets:
         raise UserError("Name at least one labelled set to evaluate on.")
+    order = order or "shuffled"
+    check_order(order)
     model = open_model(run)
     adapter = open_adapter(model, adapt, adapter_settings, device)
     corruptions = parse_corruptions([corrupt] if isinstance(corrupt, str) else corrupt)
-    order = order or "shuffled"
     sets = [
         load_images(target, model.decoding, role="test", strict=strict, classes=model.classes)
         for target in targets
     ]
-    labels = [true_labels(images, model.classes) for images in sets]  # refuse before any work
+    # Every refusal comes before any image is corrupted or fed.
+    streams = [_stream(images, model.classes, order, seed) for images in sets]
 
-    def variants(images: ImageSet) -> Iterator[ImageSet]:
-        if not corruptions:
-            yield images
-        for name, severity in corruptions:
-            yield corrupt_set(images, name, severity, seed, Path(frost) if frost else None)
+    def variants() -> Iterator[Fed]:
+        for images, stream in zip(sets, streams, strict=True):
+            if not corruptions:
+                yield images, stream
+            for name, level in corruptions:
+                yield corrupt_set(images, name, level, seed, Path(frost) if frost else None), stream
 
-    scores = []
-    for clean, truth in zip(sets, labels, strict=True):
-        for images in variants(clean):
-            stream = stream_order(order, truth, seed)
-            probabilities = run_stream(adapter, images, stream, batch_size)
-            scores.append(score(images, model.classes, probabilities.argmax(1)))
-        if unknown := scores[-1].unknown_classes:
+    if order in JOINT_ORDERS:
+        answers = _together(adapter, [images for images, _ in variants()], order, batch_size, seed)
+    else:
+        answers = _one_by_one(adapter, variants(), batch_size)
+    scores = [score(images, model.classes, predicted) for images, predicted in answers]
+    for clean, first in zip(sets, scores[:: len(corruptions) or 1], strict=True):
+        if unknown := first.unknown_classes:
             names = ", ".join(f"'{name}' ({count})" for name, count in unknown.items())
             log.warning(f"{clean.name}: left out images of classes that the model lacks: {names}")
     return Evaluation(adapter.name, order, batch_size, seed, scores)
+
+
+def _stream(images: ImageSet, classes: Sequence[str], order: str, seed: int) -> np.ndarray:
+    labels = true_labels(images, classes)
+    try:
+        return stream_order(order, labels, seed)
+    except UserError as error:
+        raise UserError(f"{images.name}: {error}") from None
+
+
+def _one_by_one(adapter: Adapter, targets: Iterable[Fed], batch_size: int) -> Iterator[Answered]:
+    for images, stream in targets:
+        if len(stream) < len(images):
+            fed, stream = np.unique(stream, return_inverse=True)
+            images = images.subset(fed).replace(skipped=images.skipped)
+        yield images, run_stream(adapter, images, stream, batch_size).argmax(1)
+
+
+def _together(
+    adapter: Adapter, targets: list[ImageSet], order: str, batch_size: int, seed: int
+) -> Iterator[Answered]:
+    stream = joint_order(order, [images.labels for images in targets], seed)
+    whole = concatenate(targets).replace(name=order)
+    predicted = run_stream(adapter, whole, stream, batch_size).argmax(1)
+    ends = np.cumsum([len(images) for images in targets])
+    return zip(targets, np.split(predicted, ends[:-1]), strict=True)

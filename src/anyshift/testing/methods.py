@@ -18,36 +18,17 @@ from anyshift.data import ImageSet
 from anyshift.evaluation.evaluate import evaluate
 from anyshift.evaluation.predict import predict
 from anyshift.models.bundle import Model
+from anyshift.testing.basics import SIZE, require, stripes
 from anyshift.training.interrupts import Interrupted
 from anyshift.training.loop import Loop
 from anyshift.training.train import train
 
-__all__ = ["check_method", "stripes"]
-
-SIZE = 32
 _SMALL_RUN = {"weights": "none", "size": SIZE, "batch_size": 16, "keep_orientation": True}
 _PREDICT = """
 import sys, numpy, anyshift
 rows = anyshift.predict(sys.argv[1], numpy.load(sys.argv[2]), adapt="none", device="cpu")
 numpy.savez(sys.argv[3], labels=[r.label for r in rows], confidence=[r.confidence for r in rows])
 """
-
-
-def stripes(count: int, seed: int = 0) -> ImageSet:
-    """A small task: noisy stripes that run across, down or both ways, in two unrelated groups."""
-    rng = np.random.default_rng(seed)
-    labels = np.arange(count) % 3
-    waves = np.sin(np.arange(SIZE) * np.pi / 4 + rng.uniform(-0.7, 0.7, (count, 1)))
-    across, down = waves[:, :, None], waves[:, None, :]
-    pattern = np.choose(labels[:, None, None], np.broadcast_arrays(across, down, across * down))
-    pixels = 128 + 90 * pattern[..., None] + rng.normal(0, 15, (count, SIZE, SIZE, 3))
-    return ImageSet.from_arrays(
-        pixels.clip(0, 255).astype(np.uint8),
-        labels,
-        ("across", "down", "grid"),
-        name="stripes",
-        columns={"subgroup": rng.choice(["a", "b"], count)},
-    )
 
 
 def check_method(
@@ -75,18 +56,18 @@ def check_method(
         with _trained_networks() as networks:
             model = run("learn", source, epochs)
         accuracy = evaluate(model, unseen, adapt="none", device="cpu").accuracy
-        _require(accuracy >= 0.8, f"{name} scored {accuracy:.0%} on an easy task")
+        require(accuracy >= 0.8, f"{name} scored {accuracy:.0%} on an easy task")
         _check_new_process(name, networks[0], model, root, unseen.pixels(np.arange(len(unseen))))
 
         few = source.subset(np.arange(36))  # three steps an epoch at most
         first, second = run("first", few, 4), run("second", few, 4)
-        _require(_same_weights(first, second), f"{name} did not repeat under one seed")
+        require(_same_weights(first, second), f"{name} did not repeat under one seed")
         for step in (1, 6):  # early and late, for methods that work in phases
             with _interrupt_after(step), suppress(Interrupted):
                 run("resumed", few, 4)
                 raise AssertionError(f"{name} ran on through an interrupt")
         resumed = run("resumed", few, 4)
-        _require(_same_weights(first, resumed), f"{name} ended elsewhere after being resumed")
+        require(_same_weights(first, resumed), f"{name} ended elsewhere after being resumed")
 
 
 def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: np.ndarray) -> None:
@@ -98,13 +79,13 @@ def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: n
         capture_output=True,
         text=True,
     )
-    _require(child.returncode == 0, f"{name}'s model failed in a new process:\n{child.stderr}")
+    require(child.returncode == 0, f"{name}'s model failed in a new process:\n{child.stderr}")
     here = predict(Model(live, model.classes, model.decoding), pixels, device="cpu")
     with np.load(root / "answers.npz") as there:
         same = [row.label for row in here] == list(there["labels"]) and np.allclose(
             [row.confidence or 0 for row in here], there["confidence"], atol=1e-5
         )
-    _require(same, f"{name}'s model predicted differently after saving and loading")
+    require(same, f"{name}'s model predicted differently after saving and loading")
 
 
 @contextmanager
@@ -136,8 +117,3 @@ def _interrupt_after(step: int) -> Iterator[None]:
 def _same_weights(a: Model, b: Model) -> bool:
     ours, theirs = a.classifier.state_dict(), b.classifier.state_dict()
     return all(torch.equal(ours[key], theirs[key]) for key in ours)
-
-
-def _require(holds: bool, complaint: str) -> None:
-    if not holds:
-        raise AssertionError(complaint)

@@ -38,6 +38,7 @@ class Training(Stored):
     protocol: dict[str, Any]
     epoch: int  # the one selected
     seconds: float
+    held_out: int | None = None  # validation images
     parameters: int
     metrics: list[dict[str, Any]]
     branches: list[float] | None = None  # each branch's mean activation on the training images

@@ -1,0 +1,37 @@
+"""What the executors share."""
+
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from anyshift.core.errors import UserError
+from anyshift.studies.jobs import Job
+
+RETRIES = 2  # after a worker dies; each goes on from the run's checkpoint
+
+Outcomes = Generator[tuple[Job, str | None], None, None]
+"""Each job as it ends, with the cause if it could not record its own outcome."""
+
+
+@dataclass(frozen=True)
+class Executor:
+    device: str = "auto"
+    threads: int = 1
+    workers: int | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.threads < 1 or (self.workers is not None and self.workers < 1):
+            raise UserError("The numbers of workers and of threads must be at least 1.")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse what cannot work, before any work starts."""
+
+    def run(self, jobs: Sequence[Job]) -> Outcomes:
+        raise NotImplementedError
+
+
+def last_line(error: BaseException) -> str:
+    """The cause, from an error that carries another process's traceback."""
+    return (str(error).strip() or type(error).__name__).splitlines()[-1]

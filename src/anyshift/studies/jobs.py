@@ -1,0 +1,257 @@
+"""One run of a study: train it unless that is done, then make the scores that it lacks."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from anyshift.core.errors import AnyshiftError, UserError
+from anyshift.core.settings import merge, validate
+from anyshift.data import Decoding, ImageSet, split_validation
+from anyshift.evaluation.evaluate import evaluate
+from anyshift.models.bundle import CARD, Model, load
+from anyshift.shifts.benchmarks import BENCHMARKS, Task
+from anyshift.studies.activations import branch_activations
+from anyshift.studies.protocols import describe_tasks, digest
+from anyshift.studies.provenance import commit, provenance
+from anyshift.studies.results import (
+    PLANS,
+    RESULTS,
+    RUNS,
+    SOURCE,
+    TRAINING,
+    VALIDATION,
+    Failure,
+    Results,
+    Score,
+    Scores,
+    Training,
+    read_results,
+)
+from anyshift.training.run_folder import RunFolder
+from anyshift.training.train import train
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Images:
+    """A task's source or one of its targets, in a form that can be sent to another machine."""
+
+    benchmark: str
+    root: Path
+    options: dict[str, Any]
+    task: str
+    part: str
+    limit: int | None
+    about: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Test:
+    key: str
+    adapter: str
+    images: Images
+    protocol: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Job:
+    key: str
+    label: str
+    folder: Path  # of the study
+    settings: dict[str, Any]
+    source: Images
+    protocol: dict[str, Any]
+    tests: dict[str, Test] = field(default_factory=dict)
+    directory: Path = field(default_factory=Path.cwd)  # where relative paths start
+    commit: str | None = field(default_factory=commit)
+
+    @property
+    def seed(self) -> int:
+        return self.settings["seed"]
+
+    @property
+    def run(self) -> Path:
+        return self.folder / RUNS / self.key
+
+    @property
+    def decoding(self) -> Decoding:
+        size = self.protocol["settings"]["size"]
+        return validate(Decoding, {"size": size, "deep_pixels": self.settings["deep_pixels"]})
+
+    @property
+    def trained(self) -> bool:
+        return (self.run / CARD).is_file()
+
+    def result(self, *words: str) -> Path:
+        return self.folder / RESULTS / ".".join([self.key, *words, "json"])
+
+    def lacking(self, results: Results) -> list[Test]:
+        training = results.trainings.get(self.key)
+        return [
+            test
+            for test in self.tests.values()
+            if not results.score(self.key, test.key)
+            and (test.images.part != VALIDATION or training is None or training.held_out != 0)
+        ]
+
+    def finished(self, results: Results) -> bool:
+        return self.key in results.trainings and not self.lacking(results)
+
+
+def run_job(job: Job, device: str, threads: int) -> None:
+    """Safe to repeat, to interrupt and to start twice. Its errors become results."""
+    if not (job.folder / PLANS).is_dir():
+        raise UserError(f"{job.folder}: this machine cannot see it. Use a shared file system.")
+    job.run.mkdir(parents=True, exist_ok=True)
+    directory = job.directory if job.directory.is_dir() else job.folder
+    with FileLock(job.run / ".study.lock"), chdir(directory), using_threads(threads):
+        results = read_results(job.folder, job.key)
+        if not job.finished(results):
+            for leftover in (job.folder / RESULTS).glob(f".{job.key}.*.tmp"):
+                leftover.unlink()
+            record_errors(job, _Work(job, device, results).run())
+
+
+def record_errors(job: Job, errors: Mapping[str, str]) -> None:
+    """Replace what is known of this job's failures, and keep those of other adapters."""
+    tried = {TRAINING, *(test.adapter for test in job.tests.values())}
+    before = read_results(job.folder, job.key).errors.get(job.key, {})
+    kept = {stage: error for stage, error in before.items() if stage not in tried}
+    if kept := kept | {stage: _without_paths(error, job) for stage, error in errors.items()}:
+        Failure(errors=kept).write(job.result("failed"))
+    else:
+        job.result("failed").unlink(missing_ok=True)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    """The number of threads decides the order of sums, and so the last bits of a result."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Loader:
+    """Finds a benchmark's files once, and refuses them if they are not the planned ones."""
+
+    def __init__(self) -> None:
+        self.found: dict[str, tuple[Task, dict[str, Any]]] = {}
+
+    def load(self, images: Images, decoding: Decoding) -> ImageSet:
+        name = repr((images.benchmark, images.options, images.task))
+        if name not in self.found:
+            benchmark = BENCHMARKS[images.benchmark](images.root, images.options)
+            task = benchmark.task(images.task)
+            self.found[name] = task, describe_tasks(benchmark, [task])[task.name]
+        task, described = self.found[name]
+        if described.get(images.part) != images.about:
+            raise UserError(
+                f"The images of {images.benchmark} ({images.task}) are not those that the study "
+                "started with. Run the same command again."
+            )
+        if images.part == SOURCE:
+            return task.source(decoding, images.limit)
+        return task.target(images.part, decoding, images.limit)
+
+
+@dataclass
+class _Work:
+    job: Job
+    device: str
+    results: Results
+    loader: Loader = field(default_factory=Loader)
+    errors: dict[str, str] = field(default_factory=dict)
+    targets: dict[str, tuple[ImageSet, list[float] | None]] = field(default_factory=dict)
+
+    def run(self) -> dict[str, str]:
+        with self.stage(TRAINING):
+            self.train()
+        if self.errors:
+            return self.errors
+        lacking = self.job.lacking(self.results)
+        for adapter in dict.fromkeys(test.adapter for test in lacking):
+            with self.stage(adapter):
+                self.score([test for test in lacking if test.adapter == adapter])
+        return self.errors
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except AnyshiftError as error:
+            self.errors[name] = str(error)
+        except Exception as error:  # a fault in one method must not stop the other runs
+            log.warning(f"{self.job.label}: {error}", exc_info=True)
+            self.errors[name] = f"{type(error).__name__}: {error}"
+
+    def train(self) -> None:
+        job, settings = self.job, self.job.settings
+        source = self.loader.load(job.source, job.decoding)
+        if job.trained:
+            self.model: Model = load(job.run)
+        else:
+            if job.key in self.results.trainings:
+                log.warning(f"{job.label}: new scores need its weights, so it is trained again.")
+            self.model = train(source, job.run, settings=settings, device=self.device)
+        training, held_out = split_validation(source, settings["validation"], job.seed)
+        columns = {key: values for key, values in held_out.columns.items() if key != "split"}
+        self.held_out = held_out.replace(name="source validation", columns=columns)
+        if job.key not in self.results.trainings:
+            self.results.trainings[job.key] = record = Training(
+                protocol=job.protocol,
+                epoch=self.model.info["epoch"],
+                seconds=self.model.info["seconds"],
+                held_out=len(held_out),
+                parameters=sum(weight.numel() for weight in self.model.classifier.parameters()),
+                metrics=RunFolder(job.run).read_metrics(),
+                branches=branch_activations(self.model, training, self.device),
+                provenance=provenance(self.device, job.commit),
+            )
+            record.write(job.result())
+
+    def score(self, tests: list[Test]) -> None:
+        first, targets = tests[0], [self.target(test.images) for test in tests]
+        scores = {}
+        for test, (images, branches) in zip(tests, targets, strict=True):
+            evaluation = evaluate(
+                self.model,
+                images,
+                adapt=test.adapter,
+                adapter_settings=merge(test.protocol["settings"]),
+                order=test.protocol["order"],
+                batch_size=test.protocol["batch_size"],
+                seed=self.job.seed,
+                device=self.device,
+            )
+            values = evaluation.targets[0].to_dict()
+            scores[test.key] = Score(protocol=test.protocol, branches=branches, **values)
+        record = Scores(scores=scores, provenance=provenance(self.device, self.job.commit))
+        record.write(self.job.result(first.adapter, digest(sorted(scores))[:8]))
+
+    def target(self, images: Images) -> tuple[ImageSet, list[float] | None]:
+        if (name := repr(images)) not in self.targets:
+            held_out = images.part == VALIDATION
+            loaded = self.held_out if held_out else self.loader.load(images, self.model.decoding)
+            self.targets[name] = loaded, branch_activations(self.model, loaded, self.device)
+        return self.targets[name]
+
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")
+
+
+def _without_paths(text: str, job: Job) -> str:
+    """Results get committed, so they say nothing of this machine's folders."""
+    for name, folder in ("OUT", job.folder), ("DATA", job.source.root):
+        text = text.replace(str(folder), name) if folder.is_absolute() else text
+    return _FOLDERS.sub("…/", " ".join(text.split()))[:600]

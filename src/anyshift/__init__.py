@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anyshift.evaluation.predict import Prediction, predict
     from anyshift.models.bundle import Model, load
     from anyshift.shifts.benchmarks import fetch
+    from anyshift.studies import study
     from anyshift.training.train import train
 
 # Imported on first use, so that `anyshift --help` does not wait for torch.
@@ -28,6 +29,7 @@ _HOMES = {
     "inspect": "data",
     "load": "models.bundle",
     "predict": "evaluation.predict",
+    "study": "studies",
     "train": "training.train",
 }
 
@@ -44,6 +46,7 @@ __all__ = [
     "inspect",
     "load",
     "predict",
+    "study",
     "train",
 ]
 

@@ -10,12 +10,13 @@ from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.registry import Registry
 from anyshift.methods import METHODS
+from anyshift.studies import list_studies
 from anyshift.training.recipes import recipe_names, recipe_settings
 from anyshift.training.settings import TrainSettings
 
 Entries = list[dict[str, Any]]
 
-OVERVIEW = ("methods", "adapters", "benchmarks", "recipes")
+OVERVIEW = ("methods", "adapters", "benchmarks", "studies", "recipes")
 
 
 def catalogue(kind: str) -> Entries:
@@ -67,6 +68,7 @@ _KINDS: dict[str, Callable[[], Entries]] = {
     "methods": lambda: _registered(METHODS),
     "adapters": lambda: _registered(ADAPTERS),
     "benchmarks": _benchmarks,
+    "studies": list_studies,
     "recipes": _recipes,
     "settings": _settings,
 }

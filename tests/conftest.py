@@ -26,3 +26,37 @@ def real_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set ANYSHIFT_TEST_DATA to a folder of real data sets")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def stripes_folder(tmp_path_factory):
+    """48 images in the class folders `across`, `down` and `grid`. Do not change it."""
+    from anyshift.testing import stripes
+    from tests.tiny import write_folders
+
+    return write_folders(stripes(48), tmp_path_factory.mktemp("data") / "stripes")
+
+
+@pytest.fixture(scope="session")
+def stripes_run(stripes_folder, tmp_path_factory):
+    """A finished ERM run that has learnt `stripes_folder`. Do not change it."""
+    import anyshift
+    from tests.tiny import QUICK
+
+    run = tmp_path_factory.mktemp("runs") / "erm"
+    anyshift.train(stripes_folder, run, settings=QUICK, epochs=12)
+    return run
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command line in this process, and returns its exit code, output and messages."""
+    from anyshift.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return stop.value.code, *capsys.readouterr()
+
+    return run

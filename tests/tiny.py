@@ -1,6 +1,7 @@
 """Small networks and batches for testing methods and adapters without a training run."""
 
 import torch
+from PIL import Image
 from torch import nn
 
 from anyshift.methods import Batch, Progress, Task
@@ -73,3 +74,11 @@ def weights(module):
 def changed(module, before):
     """The names of the parameters that differ from `weights(module)` taken earlier."""
     return {name for name, value in module.named_parameters() if not value.equal(before[name])}
+
+
+def write_folders(images, root):
+    for index, label in enumerate(images.labels):
+        folder = root / images.classes[label]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(images.pixels([index])[0]).save(folder / f"{index:03d}.png")
+    return root

@@ -45,7 +45,7 @@ def _benchmarks() -> Entries:
 
 
 def _recipes() -> Entries:
-    summary = "{method} on {backbone} at {size} px for {epochs} epochs"
+    summary = "{method} on {backbone} for {epochs} epochs"
     recipes = {name: recipe_settings(name) for name in recipe_names()}
     return [{"name": n, "summary": summary.format(**s), "settings": s} for n, s in recipes.items()]
 

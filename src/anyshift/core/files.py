@@ -31,7 +31,7 @@ def cache_root() -> Path:
 def decode_text(raw: bytes, name: str) -> str:
     """Text from UTF-8, UTF-16, UTF-32 or Windows-1252 bytes, with `\\n` as the line ending."""
     encodings = [encoding for mark, encoding in _MARKS if raw.startswith(mark)][:1]
-    if not encodings and b"\0" in raw:  # UTF-16 without a mark: ASCII leaves every other byte zero
+    if not encodings and raw.count(0) > len(raw) / 10:  # UTF-16 without a mark: ASCII is half zeros
         encodings = ["utf-16-le" if raw[1::2].count(0) > raw[::2].count(0) else "utf-16-be"]
     for encoding in encodings or ["utf-8", "cp1252"]:
         try:

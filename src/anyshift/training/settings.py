@@ -28,6 +28,9 @@ class TrainSettings(Settings):
     backbone: str = Field(DEFAULT_BACKBONE, description="a timm name")
     weights: str = Field(PRETRAINED, description="pretrained, none, or a safetensors file")
     size: int | None = Field(None, ge=16, le=2048, description="pixels; the backbone's own")
+    deep_pixels: Literal["stretch"] | tuple[float, float] = Field(
+        "stretch", description="the [black, white] of 16-bit and float images; else each one's own"
+    )
     rescale: bool = Field(True, description="bring pretrained kernels to He's scale")
     freeze: int = Field(0, ge=0, le=4, description="lower stages that are not trained")
     seed: int = Field(0, ge=0, description="of the split, the order, and every random draw")

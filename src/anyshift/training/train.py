@@ -17,7 +17,7 @@ from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError
 from anyshift.core.progress import duration
 from anyshift.core.seeds import derive_seed
-from anyshift.core.settings import merge, read_toml
+from anyshift.core.settings import merge, read_toml, validate
 from anyshift.data import Decoding, ImageSet, load_images, split_validation
 from anyshift.methods.base import Task, replaying
 from anyshift.methods.learner import Learner, components
@@ -67,12 +67,13 @@ def train(
     asked = _read_settings(config, values)
     where, folder = pick_device(device), RunFolder(Path(out))
     on_epoch = tensorboard_logger(folder.path) if tensorboard else None
-    spec = describe(asked.backbone if module is None else module, asked.size)
+    size = describe(asked.backbone if module is None else module, asked.size).size
+    decoding = validate(Decoding, {"size": size, "deep_pixels": asked.deep_pixels})
 
     with join(where) as team, replaying(where), _memory_errors(), ExitStack() as stack:
         backbone = _new_backbone(asked, module, draw=0)
         _check_fit(asked, backbone, team)
-        images = load_images(data, Decoding(size=spec.size), role="train", strict=strict)
+        images = load_images(data, decoding, role="train", strict=strict)
         training, validation = _split(images, asked, team)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)

@@ -1,0 +1,104 @@
+import json
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from sklearn.datasets import load_digits
+
+import anyshift
+from anyshift.demos import digits
+
+
+def test_help_imports_nothing_heavy():
+    script = (
+        "import sys\nfrom anyshift.cli import main\n"
+        "try:\n    main(['--help'])\nexcept SystemExit:\n"
+        "    print({'torch', 'numpy', 'pydantic'} & sys.modules.keys())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], text=True)
+    assert "evaluate" in output and output.endswith("set()\n")
+
+
+def test_every_public_name_exists():
+    assert all(callable(getattr(anyshift, name)) for name in anyshift.__all__)
+
+
+def test_train_evaluate_predict(command, stripes_folder, tmp_path):
+    config, run = tmp_path / "config.toml", tmp_path / "run"
+    config.write_text('backbone = "test_resnet"\nepochs = 9\n[l2gp]\nalpha = 0.5\nlr_plus = 0.1\n')
+    flags = ["--method=l2gp", "--weights=none", "--size=32", "--epochs=1", "--set", "l2gp.alpha=2"]
+    code, output, messages = command(
+        "train", stripes_folder, "--out", run, "--config", config, *flags
+    )
+    assert (code, output) == (0, "")
+    assert "Epoch 1/1: ce1" in messages and "\x1b" not in messages
+    settings = anyshift.load(run).info["settings"]
+    assert (settings["epochs"], settings["l2gp"]["alpha"], settings["l2gp"]["lr_plus"]) == (
+        1,
+        2,
+        0.1,
+    )
+
+    result = json.loads(command("evaluate", run, stripes_folder, "--json")[1])
+    (target,) = result["targets"]
+    assert (result["adapter"], target["name"], target["images"]) == ("ttbn", "stripes", 48)
+    assert "Adapter none" in command("evaluate", run, stripes_folder, "--adapt=none")[1]
+
+    assert command("predict", run, stripes_folder, "--out", tmp_path / "p.csv")[0] == 0
+    rows = [line.split(",") for line in (tmp_path / "p.csv").read_text().splitlines()[1:]]
+    assert sum(f"/{label}/" in path for path, label, _ in rows) / 48 == result["accuracy"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train DATA --out NEW --method l2pg", "Did you mean 'l2gp'"),
+        ("train DATA --out NEW --set lr", "KEY=VALUE"),
+        ("train DATA --out NEW --epochs 0", "epochs = 0"),
+        ("train DATA --out NEW --config missing.toml", "missing.toml: No such file"),
+        ("train missing --out NEW --weights none --size 32", "missing"),
+        ("train DATA", "--out"),
+        ("evaluate NEW DATA", "not a trained model"),
+        ("evaluate RUN DATA --adapt tbn", "Did you mean"),
+        ("evaluate RUN DATA --order sortd", "Did you mean 'sorted'"),
+        ("predict RUN DATA --out DATA", "is a folder"),
+        ("list method", "Did you mean 'methods'"),
+    ],
+)
+def test_a_mistake_exits_with_2(command, stripes_folder, stripes_run, tmp_path, arguments, message):
+    paths = {"DATA": stripes_folder, "RUN": stripes_run, "NEW": tmp_path / "new"}
+    code, output, messages = command(*(paths.get(word, word) for word in arguments.split()))
+    assert (code, output) == (2, "")
+    assert message in messages
+    assert not paths["NEW"].exists()
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("methods", "l2gp"),
+        ("adapters", "ttbn"),
+        ("benchmarks", "pacs"),
+        ("recipes", "iai-pacs"),
+        ("settings", "iai.branches"),
+    ],
+)
+def test_list(command, kind, name):
+    entries = json.loads(command("list", kind, "--json")[1])
+    assert name in [entry["name"] for entry in entries]
+    assert name in command("list", kind)[1]
+
+
+def test_demo_prints_a_row_for_each_method_and_adapter(command, monkeypatch):
+    monkeypatch.setitem(digits.SETTINGS, "epochs", 1)
+    few = SimpleNamespace(images=load_digits().images[:150], target=load_digits().target[:150])
+    monkeypatch.setattr(digits, "load_digits", lambda: few)
+    monkeypatch.setattr(digits, "TRAINING_IMAGES", 100)
+    code, output, _ = command("demo")
+    rows = [line.split() for line in output.splitlines() if "%" in line]
+    assert code == 0 and "broken shortcut" in output
+    assert [row[:2] for row in rows] == [
+        [m, a] for m in ("erm", "l2gp", "iai") for a in ("none", "ttbn")
+    ]
+    assert {len(row) for row in rows} == {6}

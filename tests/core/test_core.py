@@ -1,0 +1,44 @@
+import pytest
+
+from anyshift import UserError
+from anyshift.core.errors import import_extra
+from anyshift.core.files import atomic, decode_text
+from anyshift.core.progress import duration
+from anyshift.core.settings import flatten, merge, parse_pairs, read_toml
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_config_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
+    text = '# réglages\nweights = "café.safetensors"\n[l2gp]\nalpha = 0.5\n'
+    (tmp_path / "c.toml").write_bytes(text.replace("\n", newline).encode(encoding))
+    assert read_toml(tmp_path / "c.toml") == {"weights": "café.safetensors", "l2gp": {"alpha": 0.5}}
+
+
+def test_binary_data_is_not_text():
+    with pytest.raises(UserError, match=r"x\.csv: not text"):
+        decode_text(b"path,label\nsome/file.png,cat\0\n", "x.csv")
+
+
+def test_pairs_are_typed_and_nest():
+    pairs = ["lr=1e-3", "a.b=true", "a.c=[1, 2]", "name=l2gp+ema", "size=null"]
+    expected = {"lr": 0.001, "a": {"b": True, "c": [1, 2]}, "name": "l2gp+ema", "size": None}
+    assert parse_pairs(pairs) == expected
+    assert merge(flatten(expected)) == expected
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic(tmp_path / "f") as temporary:
+        temporary.write_text("half")
+        raise KeyboardInterrupt
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"f": "old"}
+
+
+def test_a_missing_extra_names_its_install_command():
+    with pytest.raises(UserError, match=r'pip install "\.\[ray\]"'):
+        import_extra("no_such_module", "ray", "This")
+
+
+def test_durations():
+    assert [duration(s) for s in (4.4, 95, 7500)] == ["4s", "1m35s", "2h05m"]

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+import anyshift
+from anyshift.models.devices import pick_device
+from anyshift.testing import stripes
+from tests.tiny import QUICK
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(pick_device().type == "cpu", reason="needs CUDA or MPS")
+@pytest.mark.parametrize("method", ["erm", "l2gp", "iai"])
+def test_an_accelerator_learns_and_agrees_with_the_cpu(tmp_path, method):
+    model = anyshift.train(stripes(96), tmp_path, settings=QUICK, method=method, epochs=10)
+    unseen = stripes(48, seed=1)
+    assert anyshift.evaluate(model, unseen).accuracy >= 0.8
+    here, there = (anyshift.predict(model, unseen, device=name) for name in ("cpu", "auto"))
+    assert [p.confidence for p in there] == pytest.approx([p.confidence for p in here], abs=1e-2)
+
+
+def test_a_missing_device_is_refused():
+    with pytest.raises(anyshift.UserError, match="no device 'cuda:"):
+        pick_device(f"cuda:{torch.cuda.device_count()}")
+    with pytest.raises(anyshift.UserError, match="Unknown device 'gpu'"):
+        pick_device("gpu")

@@ -1,0 +1,90 @@
+"""The whole workflow in miniature, on the handwritten digits that scikit-learn ships.
+
+In training, a bar beside nine digits in ten gives the class away by where it stands.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from sklearn.datasets import load_digits
+
+from anyshift.data import ImageSet
+from anyshift.evaluation.evaluate import evaluate
+from anyshift.shifts.benchmarks.bias import assign, unbiased
+from anyshift.shifts.corruptions import corrupt
+from anyshift.training.train import train
+
+SIZE, DIGIT, CLASSES = 32, 24, 10
+TRAINING_IMAGES, EXCEPTIONS = 1200, 0.1
+SETTINGS = {
+    "backbone": "test_resnet",  # timm's smallest ResNet
+    "weights": "none",
+    "size": SIZE,
+    "epochs": 8,
+    "batch_size": 32,
+    "keep_orientation": True,
+}
+
+
+def demo(*, seed: int = 0, device: str = "auto") -> list[dict[str, Any]]:
+    """Train ERM, L2GP and IAI; return each one's accuracy by shift, without and with TTBN."""
+    source, targets = digit_sets(seed)
+    rows = []
+    with tempfile.TemporaryDirectory() as folder:
+        for method in ("erm", "l2gp", "iai"):
+            run = Path(folder, method)
+            model = train(source, run, settings=SETTINGS, method=method, seed=seed, device=device)
+            for adapter in ("none", "ttbn"):
+                result = evaluate(model, *targets, adapt=adapter, seed=seed, device=device)
+                accuracy = {target.name: target.accuracy for target in result.targets}
+                rows.append({"method": method, "adapter": adapter, "accuracy": accuracy})
+    return rows
+
+
+def digit_sets(seed: int) -> tuple[ImageSet, list[ImageSet]]:
+    """The source, and other writings of the same digits: as they are, and under three shifts."""
+    digits = load_digits()
+    order = np.random.default_rng(seed).permutation(len(digits.target))
+    ink, labels = np.stack([_enlarge(digits.images[i] / 16) for i in order]), digits.target[order]
+    seen, unseen = slice(TRAINING_IMAGES), slice(TRAINING_IMAGES, None)
+
+    def marked(part: slice, exceptions: float) -> np.ndarray:
+        return _with_bars(ink[part], assign(labels[part], CLASSES, exceptions))
+
+    usual = marked(unseen, EXCEPTIONS)
+    targets = {
+        "no shift": _chalk(usual),
+        "new style": _blueprint(usual),
+        "corruption": corrupt(_chalk(usual), "fog", 5, seed),
+        "broken shortcut": _chalk(marked(unseen, unbiased(CLASSES))),
+    }
+    source = ImageSet.from_arrays(_chalk(marked(seen, EXCEPTIONS)), labels[seen], name="digits")
+    return source, [ImageSet.from_arrays(x, labels[unseen], name=n) for n, x in targets.items()]
+
+
+def _enlarge(digit: np.ndarray) -> np.ndarray:
+    large = Image.fromarray(digit.astype(np.float32)).resize((DIGIT,) * 2, Image.Resampling.BICUBIC)
+    return np.pad(np.asarray(large).clip(0, 1), (SIZE - DIGIT) // 2)
+
+
+def _with_bars(ink: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Five heights on the left, then five on the right."""
+    ink = ink.copy()
+    for image, place in zip(ink, places, strict=True):
+        side, height = divmod(place, 5)
+        image[2 + 6 * height : 6 + 6 * height, 2 + 24 * side : 6 + 24 * side] = 1
+    return ink
+
+
+def _chalk(ink: np.ndarray) -> np.ndarray:
+    return (255 * ink[..., None]).repeat(3, axis=3).astype(np.uint8)
+
+
+def _blueprint(ink: np.ndarray) -> np.ndarray:
+    """Hard-edged yellow strokes on ruled blue paper."""
+    paper = np.full((SIZE, SIZE, 3), (40, 90, 170), np.uint8)
+    paper[::4] = (90, 140, 210)
+    return np.where(ink[..., None] > 0.5, np.array((240, 210, 90), np.uint8), paper)

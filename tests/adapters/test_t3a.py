@@ -9,7 +9,8 @@ from anyshift.adapters import create_adapter
 
 @pytest.fixture
 def head_only(classifier):
-    """Takes features for images."""
+    """Takes features for images. The head's rows outweigh its bias, so every class gets some."""
+    classifier.head.weight.data *= 5
     classifier.backbone.forward = lambda z: z
     return classifier.requires_grad_(False)
 

@@ -19,7 +19,6 @@ from anyshift.models.classifier import Classifier
 from anyshift.models.zoo import create_backbone
 from anyshift.report import write_report
 from anyshift.report.curves import all_curves
-from anyshift.report.scoring import Scoring
 from anyshift.report.weight_shift import measure_shift
 from anyshift.training.sources import training_split
 from tests.report.pages import parse, read, sections, tables, text, texts
@@ -92,7 +91,7 @@ def test_a_term_of_one_phase_keeps_its_epochs():
 
 def test_training_images_show_no_weight_shift(iai):
     training, _ = training_split(iai.model)
-    shift = measure_shift(iai.model.classifier, [training], Scoring(None, None, 7, 0, "cpu"))
+    shift = measure_shift(iai.model, [training], "cpu")
     assert shift.rows[1][1] == pytest.approx(shift.source, rel=1e-4)
     assert [row[0] for row in tables(sections(iai.page)["shift"])[0][1:]] == [
         "training images",
@@ -151,12 +150,19 @@ def test_without_its_images_the_page_asks_for_data(iai, tmp_path):
     assert "--data DATA" in notice
 
 
+def test_another_split_does_not_pass_for_the_held_out_images(iai, tmp_path):
+    info = iai.model.info | {"settings": iai.model.info["settings"] | {"seed": 1}}
+    page = read(write_report(dataclasses.replace(iai.model, info=info), tmp_path / "a.html"))
+    assert not set(SCORED) & set(sections(page))
+    assert "no longer splits as it did" in text(page)
+
+
 def test_your_own_module_is_scored_only_when_it_is_given(iai, tmp_path):
     module = nn.Conv2d(3, 4, 3)
     classifier = Classifier(create_backbone(module, 32), 3)
     dataclasses.replace(iai.model, classifier=classifier).save(tmp_path)
     assert "your own module" in text(read(write_report(tmp_path, tmp_path / "a.html")))
-    page = read(write_report(tmp_path, tmp_path / "a.html", backbone=module))
+    page = read(write_report(tmp_path, tmp_path / "a.html", iai.target, backbone=module))
     assert set(SCORED) < set(sections(page))
 
 

@@ -39,7 +39,7 @@ def write_run(folder, method, seed):
     source, target = ([2.0, 4.0], [1.0, 5.0]) if method == "iai" else (None, None)
     facts = {"protocol": {}, "epoch": 2, "seconds": 1, "parameters": 9, "provenance": {}}
     path = folder / RESULTS / f"{method}{seed}.json"
-    Training(**facts, metrics=metrics, branches=source).write(path)
+    Training(**facts, held_out=4, metrics=metrics, branches=source).write(path)
     score = Score(protocol={}, images=4, accuracy=0.5, balanced_accuracy=0.5, branches=target)
     scores = Scores(scores=dict.fromkeys(TESTS.values(), score), provenance={})
     scores.write(path.with_suffix(".none.0.json"))

@@ -1,7 +1,9 @@
 """What a run's page shows."""
 
+import copy
 import json
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +20,6 @@ from anyshift.core.settings import flatten
 from anyshift.data import ImageSet, load_images
 from anyshift.evaluation.inference import Run, open_adapter
 from anyshift.evaluation.metrics import true_labels
-from anyshift.models.branched import BranchedClassifier
 from anyshift.models.bundle import CARD, RUN_RECORD, Model, check_format, load
 from anyshift.models.devices import pick_device, place
 from anyshift.report.curves import mad_chart, read_lines, training_charts
@@ -26,7 +27,9 @@ from anyshift.report.pictures import picture_url
 from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
 from anyshift.report.weight_shift import HELD_OUT, measure_shift
 from anyshift.training.run_folder import EXAMPLES
+from anyshift.training.settings import TrainSettings
 from anyshift.training.sources import training_split
+from anyshift.training.validation import validate_classifier
 
 log = logging.getLogger(__name__)
 
@@ -70,10 +73,9 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
     scored, shift, notice = [], None, run.obstacle
     if model is not None:
         sets = _load_targets(model, targets)
-        held_out, notice = _held_out(model)
+        held_out, notice = _held_out(model, scoring.device)
         scored = _score(model, held_out, sets, scoring)
-        if isinstance(model.classifier, BranchedClassifier):
-            shift = measure_shift(model.classifier, [*held_out, *sets], scoring)
+        shift = measure_shift(model, [*held_out, *sets], scoring.device)
     if notice:
         log.warning(notice)
     columns = dict.fromkeys(column for entry in scored for column in entry.by_column)
@@ -111,16 +113,21 @@ def _load_targets(model: Model, targets: Iterable[Any]) -> list[ImageSet]:
     return sets
 
 
-def _held_out(model: Model) -> tuple[list[ImageSet], str]:
+def _held_out(model: Model, device: str) -> tuple[list[ImageSet], str]:
     """The run's own validation images, or why there are none."""
     data = model.info.get("data", {})
     if not data.get("validation_images"):
         return [], "No source images were held out, so none are scored."
     if not data.get("sources"):
         return [], "The run has no path to its images, so the held-out ones are not scored."
-    if split := training_split(model):
-        return [split[1].replace(name=HELD_OUT)], ""
-    return [], "The training images have moved or changed, so the held-out ones are not scored."
+    if not (split := training_split(model)):
+        return [], "The training images have moved or changed, so the held-out ones are not scored."
+    # The split is drawn again. Were it to fall otherwise, training images would pass for held-out.
+    classifier = place(copy.deepcopy(model.classifier), pick_device(device))
+    loss = validate_classifier(classifier, split[1], TrainSettings())["loss"]
+    if not math.isclose(loss, model.info["validation"]["loss"], rel_tol=0.01, abs_tol=1e-4):
+        return [], "The source no longer splits as it did in training, so it is not scored."
+    return [split[1].replace(name=HELD_OUT)], ""
 
 
 def _score(

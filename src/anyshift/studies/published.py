@@ -8,6 +8,8 @@ from typing import Any
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.settings import flatten, read_toml
 
+FILE = Path(__file__).with_name("published.toml")
+
 
 @dataclass(frozen=True)
 class Published:
@@ -35,7 +37,7 @@ class Published:
 def read_published(name: str | None) -> Published:
     if name is None:
         return Published()
-    sets = read_toml(Path(__file__).with_name("published.toml"))
+    sets = read_toml(FILE)
     if name not in sets:
         raise UserError(f"There are no published figures '{name}'. {suggest(name, sets)}")
     return Published(**sets[name])

@@ -3,10 +3,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from pydantic import Field
 
-from anyshift.core.settings import Settings
-from anyshift.methods import Batch, Method, Progress, Task, Update
-from anyshift.models.backbone import Backbone
-from anyshift.models.classifier import Classifier
+from anyshift.methods import Backbone, Batch, Classifier, Method, Progress, Settings, Task, Update
 
 
 class PenaltySettings(Settings):

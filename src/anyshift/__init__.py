@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from anyshift.evaluation.evaluate import Evaluation, evaluate
     from anyshift.evaluation.predict import Prediction, predict
     from anyshift.models.bundle import Model, load
+    from anyshift.report import write_report
     from anyshift.shifts.benchmarks import fetch
     from anyshift.studies import study
     from anyshift.training.train import train
@@ -31,6 +32,7 @@ _HOMES = {
     "predict": "evaluation.predict",
     "study": "studies",
     "train": "training.train",
+    "write_report": "report",
 }
 
 __all__ = [
@@ -48,6 +50,7 @@ __all__ = [
     "predict",
     "study",
     "train",
+    "write_report",
 ]
 
 

@@ -154,7 +154,7 @@ def test_another_split_does_not_pass_for_the_held_out_images(iai, tmp_path):
     info = iai.model.info | {"settings": iai.model.info["settings"] | {"seed": 1}}
     page = read(write_report(dataclasses.replace(iai.model, info=info), tmp_path / "a.html"))
     assert not set(SCORED) & set(sections(page))
-    assert "no longer splits as it did" in text(page)
+    assert "moved or changed" in text(page)
 
 
 def test_your_own_module_is_scored_only_when_it_is_given(iai, tmp_path):

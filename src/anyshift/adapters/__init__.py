@@ -1,5 +1,7 @@
 """What to do at test time: one file an adapter. `base` holds the contract."""
 
 from anyshift.adapters.base import ADAPTERS, Adapter, create_adapter
+from anyshift.core.settings import Settings
+from anyshift.models.backbone import Needs
 
-__all__ = ["ADAPTERS", "Adapter", "create_adapter"]
+__all__ = ["ADAPTERS", "Adapter", "Needs", "Settings", "create_adapter"]

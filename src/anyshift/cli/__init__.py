@@ -19,6 +19,7 @@ from anyshift.cli.inspect import inspect
 from anyshift.cli.listing import list_command
 from anyshift.cli.output import show_messages
 from anyshift.cli.predict import predict
+from anyshift.cli.report import report
 from anyshift.cli.study import study
 from anyshift.cli.train import train
 from anyshift.core.errors import AnyshiftError, UserError
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, inspect, train, evaluate, predict, study, fetch):
+for command in (demo, inspect, train, evaluate, predict, study, report, fetch):
     app.command()(command)
 app.command("list")(list_command)
 app.add_typer(cache.app, name="cache")

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from sklearn.datasets import load_digits
+from torch import nn
 
 from anyshift.data import ImageSet
 from anyshift.evaluation.evaluate import evaluate
@@ -20,23 +22,38 @@ from anyshift.training.train import train
 SIZE, DIGIT, CLASSES = 32, 24, 10
 TRAINING_IMAGES, EXCEPTIONS = 1200, 0.1
 SETTINGS = {
-    "backbone": "test_resnet",  # timm's smallest ResNet
     "weights": "none",
     "size": SIZE,
-    "epochs": 8,
+    "epochs": 6,
     "batch_size": 32,
     "keep_orientation": True,
 }
+METHODS: dict[str, dict[str, Any]] = {"erm": {}, "l2gp": {}, "iai": {"iai.kernels": [3, 5]}}
+
+
+class SmallNet(nn.Sequential):
+    """Five convolutions, small enough to train in seconds."""
+
+    def __init__(self) -> None:
+        def block(inputs: int, outputs: int, stride: int) -> nn.Module:
+            conv = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+            return nn.Sequential(conv, nn.BatchNorm2d(outputs), nn.ReLU())
+
+        shapes = [(3, 16, 2), (16, 16, 1), (16, 32, 2), (32, 48, 2), (48, 64, 2)]
+        super().__init__(*(block(*s) for s in shapes), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 def demo(*, seed: int = 0, device: str = "auto") -> list[dict[str, Any]]:
     """Train ERM, L2GP and IAI; return each one's accuracy by shift, without and with TTBN."""
     source, targets = digit_sets(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        network = SmallNet()
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        for method in ("erm", "l2gp", "iai"):
-            run = Path(folder, method)
-            model = train(source, run, settings=SETTINGS, method=method, seed=seed, device=device)
+        for method, own in METHODS.items():
+            settings = SETTINGS | own | {"method": method, "backbone": network, "seed": seed}
+            model = train(source, Path(folder, method), settings=settings, device=device)
             for adapter in ("none", "ttbn"):
                 result = evaluate(model, *targets, adapt=adapter, seed=seed, device=device)
                 accuracy = {target.name: target.accuracy for target in result.targets}

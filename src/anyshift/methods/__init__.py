@@ -1,5 +1,6 @@
-"""How to train: one file a method. `base` holds the contract."""
+"""How to train: one file a method. These names are all that a new one needs; see `base`."""
 
+from anyshift.core.settings import Settings
 from anyshift.methods.base import (
     METHODS,
     Batch,
@@ -11,5 +12,21 @@ from anyshift.methods.base import (
     Task,
     Update,
 )
+from anyshift.models.backbone import Backbone, Needs
+from anyshift.models.classifier import Classifier
 
-__all__ = ["METHODS", "Batch", "Group", "Method", "Part", "Progress", "Source", "Task", "Update"]
+__all__ = [
+    "METHODS",
+    "Backbone",
+    "Batch",
+    "Classifier",
+    "Group",
+    "Method",
+    "Needs",
+    "Part",
+    "Progress",
+    "Settings",
+    "Source",
+    "Task",
+    "Update",
+]

@@ -1,9 +1,7 @@
 """What a run's page shows."""
 
-import copy
 import json
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,9 +25,7 @@ from anyshift.report.pictures import picture_url
 from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
 from anyshift.report.weight_shift import HELD_OUT, measure_shift
 from anyshift.training.run_folder import EXAMPLES
-from anyshift.training.settings import TrainSettings
 from anyshift.training.sources import training_split
-from anyshift.training.validation import validate_classifier
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +69,7 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
     scored, shift, notice = [], None, run.obstacle
     if model is not None:
         sets = _load_targets(model, targets)
-        held_out, notice = _held_out(model, scoring.device)
+        held_out, notice = _held_out(model)
         scored = _score(model, held_out, sets, scoring)
         shift = measure_shift(model, [*held_out, *sets], scoring.device)
     if notice:
@@ -113,7 +109,7 @@ def _load_targets(model: Model, targets: Iterable[Any]) -> list[ImageSet]:
     return sets
 
 
-def _held_out(model: Model, device: str) -> tuple[list[ImageSet], str]:
+def _held_out(model: Model) -> tuple[list[ImageSet], str]:
     """The run's own validation images, or why there are none."""
     data = model.info.get("data", {})
     if not data.get("validation_images"):
@@ -122,11 +118,6 @@ def _held_out(model: Model, device: str) -> tuple[list[ImageSet], str]:
         return [], "The run has no path to its images, so the held-out ones are not scored."
     if not (split := training_split(model)):
         return [], "The training images have moved or changed, so the held-out ones are not scored."
-    # The split is drawn again. Were it to fall otherwise, training images would pass for held-out.
-    classifier = place(copy.deepcopy(model.classifier), pick_device(device))
-    loss = validate_classifier(classifier, split[1], TrainSettings())["loss"]
-    if not math.isclose(loss, model.info["validation"]["loss"], rel_tol=0.01, abs_tol=1e-4):
-        return [], "The source no longer splits as it did in training, so it is not scored."
     return [split[1].replace(name=HELD_OUT)], ""
 
 

@@ -29,4 +29,5 @@ def training_split(model: Model) -> tuple[ImageSet, ImageSet] | None:
     if images.fingerprint != data["fingerprint"]:
         return None
     settings = model.info["settings"]
-    return split_validation(images, settings["validation"], settings["seed"])
+    split = split_validation(images, settings["validation"], settings["seed"])
+    return split if split[1].fingerprint == data["validation_fingerprint"] else None

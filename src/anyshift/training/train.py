@@ -77,7 +77,7 @@ def train(
         training, validation = _split(images, asked, team)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
-        record = _record(resolved, data, images, len(validation))
+        record = _record(resolved, data, images, validation)
 
         def claim() -> str:
             stack.enter_context(folder.locked())
@@ -169,15 +169,18 @@ def _new_learner(
     return Learner(settings.method, backbone, task, settings.components)
 
 
-def _record(settings: TrainSettings, data: Any, images: ImageSet, held_out: int) -> dict[str, Any]:
+def _record(
+    settings: TrainSettings, data: Any, images: ImageSet, validation: ImageSet
+) -> dict[str, Any]:
     record = {
         "settings": settings.to_dict(),
         "data": {
             "name": images.name,
             "sources": source_paths(data),
             "fingerprint": images.fingerprint,
-            "training_images": len(images) - held_out,
-            "validation_images": held_out,
+            "training_images": len(images) - len(validation),
+            "validation_images": len(validation),
+            "validation_fingerprint": validation.fingerprint,
             "skipped": len(images.skipped),
         },
         "revisions": {kind.name: kind.revision for kind in components(settings.method)},

@@ -87,6 +87,7 @@ def test_bad_slurm_options_are_refused(file, root, tmp_path, options, message):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_two_workers_agree_with_one(root, tmp_path):
     file = write_study(tmp_path / "short.toml", seeds=[0, 1, 2])
     for workers in 1, 2:

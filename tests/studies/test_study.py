@@ -28,7 +28,7 @@ def work(monkeypatch):
 
     def counted(function):
         def call(*arguments, **keywords):
-            calls.append(function.__name__)
+            calls.extend([function.__name__] * (len(arguments) - 1))  # one for each target
             return function(*arguments, **keywords)
 
         return call
@@ -172,6 +172,11 @@ def test_an_edited_image_of_the_same_size_is_noticed(run, tmp_path, work):
     assert work == ["train", "evaluate", "evaluate", "evaluate"]
 
 
+def test_a_study_folder_among_the_domains_is_refused(run, tmp_path):
+    with pytest.raises(UserError, match="would be taken for a domain"):
+        run(file={"benchmarks": ["folders"]}, data=tmp_path)
+
+
 def test_a_failed_run_stops_no_other_and_is_tried_again(run, tmp_path, monkeypatch):
     def fault(*_):
         raise OSError(f"cannot read {tmp_path}/secret/file.bin")
@@ -254,6 +259,7 @@ def test_a_dry_run_measures_and_writes_nothing(run, tmp_path):
         ({}, {"settings": {"ttbn.momentun": 1}, "adapters": ["ttbn"]}, "Did you mean 'momentum'?"),
         ({}, {"settings": {"backbone": "test_vit"}, "adapters": ["ttbn"]}, "needs batch norm"),
         ({"rows": [{"method": "erm", "grid": {"lr": [1]}}]}, {"settings": {"lr": 2}}, "no lr = 2"),
+        ({"benchmarks": ["folders"]}, {"data": None}, "with --data"),
         ({}, {"sources": ["foto"]}, "Did you mean 'photo'?"),
         ({}, {"seeds": [-1]}, "whole numbers"),
         ({}, {"scale": "gpu"}, "Did you mean 'cpu'?"),

@@ -221,21 +221,23 @@ class _Work:
             record.write(job.result())
 
     def score(self, tests: list[Test]) -> None:
-        first, targets = tests[0], [self.target(test.images) for test in tests]
-        scores = {}
-        for test, (images, branches) in zip(tests, targets, strict=True):
-            evaluation = evaluate(
-                self.model,
-                images,
-                adapt=test.adapter,
-                adapter_settings=merge(test.protocol["settings"]),
-                order=test.protocol["order"],
-                batch_size=test.protocol["batch_size"],
-                seed=self.job.seed,
-                device=self.device,
-            )
-            values = evaluation.targets[0].to_dict()
-            scores[test.key] = Score(protocol=test.protocol, branches=branches, **values)
+        """The tests of one adapter, which differ only in their images."""
+        first = tests[0]
+        targets, activations = zip(*(self.target(test.images) for test in tests), strict=True)
+        evaluation = evaluate(
+            self.model,
+            *targets,
+            adapt=first.adapter,
+            adapter_settings=merge(first.protocol["settings"]),
+            order=first.protocol["order"],
+            batch_size=first.protocol["batch_size"],
+            seed=self.job.seed,
+            device=self.device,
+        )
+        scores = {
+            test.key: Score(protocol=test.protocol, branches=branches, **score.to_dict())
+            for test, score, branches in zip(tests, evaluation.targets, activations, strict=True)
+        }
         record = Scores(scores=scores, provenance=provenance(self.device, self.job.commit))
         record.write(self.job.result(first.adapter, digest(sorted(scores))[:8]))
 

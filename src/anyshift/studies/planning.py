@@ -9,6 +9,7 @@ from typing import Any
 from anyshift.core.errors import UserError
 from anyshift.core.settings import flatten, merge
 from anyshift.shifts.benchmarks import BENCHMARKS, Benchmark, Task
+from anyshift.shifts.benchmarks.folders import Folders
 from anyshift.studies.choice import Choice, additions, among, check_names, extended, method_name
 from anyshift.studies.jobs import Images, Job, Test
 from anyshift.studies.protocols import (
@@ -87,6 +88,8 @@ class _Planner:
         for entry in spec.benchmarks:
             rows = check_rows(spec, entry, self.changes)
             benchmark = BENCHMARKS[entry.name](self.root, entry.options)
+            if isinstance(benchmark, Folders):
+                self.check_own_folders(benchmark)
             try:
                 tasks = benchmark.tasks()
             except UserError as error:
@@ -103,6 +106,13 @@ class _Planner:
         for missing in absent:
             log.warning(f"Leaving out a benchmark. {missing}")
         return sections
+
+    def check_own_folders(self, benchmark: Folders) -> None:
+        if self.root is None and "folder" not in benchmark.settings.model_fields_set:
+            raise UserError("Name your folder of <domain>/<class>/ folders with --data.")
+        images = benchmark.root / benchmark.settings.folder.expanduser()
+        if self.folder.resolve().is_relative_to(images.resolve()):
+            raise UserError(f"{self.folder} would be taken for a domain. Put it outside {images}.")
 
     def takes(self, entry: BenchmarkSpec) -> bool:
         return any(among(name, self.choice.benchmarks) for name in _names(entry))

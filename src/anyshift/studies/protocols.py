@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +58,7 @@ def _apart_from_settings(values: Mapping[str, Any]) -> str:
     return digest({key: value for key, value in values.items() if key != "settings"})
 
 
-@cache
+@lru_cache(4)
 def bare_backbone(name: str, size: int | None) -> Backbone:
     """Without weights, which is enough to resolve settings and to refuse a mismatch."""
     with torch.random.fork_rng(devices=[]):

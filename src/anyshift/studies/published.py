@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ class Published:
         return [case["says"] for case in self.unlike if flat.get(case["key"]) == case["is"]]
 
 
+@cache
 def read_published(name: str | None) -> Published:
     if name is None:
         return Published()

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from anyshift.core.errors import UserError
+from anyshift.core.files import write_text
 from anyshift.studies.choice import Choice, split_settings
 from anyshift.studies.estimate import Estimate, estimate_jobs, estimate_table
 from anyshift.studies.executors import Executor, executor_kind
 from anyshift.studies.formats import write_tables
 from anyshift.studies.jobs import Job, record_errors
 from anyshift.studies.planning import make_plan, plan_name
-from anyshift.studies.results import PLANS, TRAINING, read_plan, read_plans, read_results
+from anyshift.studies.results import PLANS, RUNS, TRAINING, read_plan, read_plans, read_results
 from anyshift.studies.spec import read_study
 from anyshift.studies.tables import Table
 
@@ -84,6 +85,7 @@ def study(
         return StudyResult([estimate_table(plan.title, estimates)], estimates=estimates)
 
     plan.write(folder / PLANS / f"{plan.name}.json")
+    write_text(folder / RUNS / ".gitignore", "*\n")  # the rest is small enough to commit
     left = [job for job in jobs if not job.finished(results)]
     log.info(f"{plan.title}: {len(jobs) - len(left)} of {len(jobs)} runs are finished")
     try:

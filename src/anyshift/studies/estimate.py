@@ -12,7 +12,8 @@ from anyshift.core.errors import TrainingError
 from anyshift.core.progress import duration
 from anyshift.evaluation.evaluate import evaluate
 from anyshift.models.zoo import SCRATCH
-from anyshift.studies.jobs import Images, Job, Loader, using_threads
+from anyshift.studies.images import Images, Loader
+from anyshift.studies.jobs import Job, using_threads
 from anyshift.studies.protocols import bare_backbone
 from anyshift.studies.results import VALIDATION, Results
 from anyshift.studies.tables import Table

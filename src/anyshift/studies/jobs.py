@@ -16,15 +16,14 @@ from anyshift.core.settings import merge, validate
 from anyshift.data import Decoding, ImageSet, split_validation
 from anyshift.evaluation.evaluate import evaluate
 from anyshift.models.bundle import CARD, Model, load
-from anyshift.shifts.benchmarks import BENCHMARKS, Task
 from anyshift.studies.activations import branch_activations
-from anyshift.studies.protocols import describe_tasks, digest
+from anyshift.studies.images import Images, Loader
+from anyshift.studies.protocols import digest
 from anyshift.studies.provenance import commit, provenance
 from anyshift.studies.results import (
     PLANS,
     RESULTS,
     RUNS,
-    SOURCE,
     TRAINING,
     VALIDATION,
     Failure,
@@ -38,19 +37,6 @@ from anyshift.training.run_folder import RunFolder
 from anyshift.training.train import train
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Images:
-    """A task's source or one of its targets, in a form that can be sent to another machine."""
-
-    benchmark: str
-    root: Path
-    options: dict[str, Any]
-    task: str
-    part: str
-    limit: int | None
-    about: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -140,29 +126,6 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
-
-
-class Loader:
-    """Finds a benchmark's files once, and refuses them if they are not the planned ones."""
-
-    def __init__(self) -> None:
-        self.found: dict[str, tuple[Task, dict[str, Any]]] = {}
-
-    def load(self, images: Images, decoding: Decoding) -> ImageSet:
-        name = repr((images.benchmark, images.options, images.task))
-        if name not in self.found:
-            benchmark = BENCHMARKS[images.benchmark](images.root, images.options)
-            task = benchmark.task(images.task)
-            self.found[name] = task, describe_tasks(benchmark, [task])[task.name]
-        task, described = self.found[name]
-        if described.get(images.part) != images.about:
-            raise UserError(
-                f"The images of {images.benchmark} ({images.task}) are not those that the study "
-                "started with. Run the same command again."
-            )
-        if images.part == SOURCE:
-            return task.source(decoding, images.limit)
-        return task.target(images.part, decoding, images.limit)
 
 
 @dataclass

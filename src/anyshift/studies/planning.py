@@ -11,7 +11,8 @@ from anyshift.core.settings import flatten, merge
 from anyshift.shifts.benchmarks import BENCHMARKS, Benchmark, Task
 from anyshift.shifts.benchmarks.folders import Folders
 from anyshift.studies.choice import Choice, additions, among, check_names, extended, method_name
-from anyshift.studies.jobs import Images, Job, Test
+from anyshift.studies.images import Images
+from anyshift.studies.jobs import Job, Test
 from anyshift.studies.protocols import (
     Keys,
     describe_tasks,

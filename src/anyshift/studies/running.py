@@ -74,7 +74,9 @@ def study(
         return _stored_tables(folder, plan_name(file, changes))
 
     runner = executor_kind(executor)(device, threads, workers, executor_options or {})
-    choice = Choice(*map(_listed, (methods, rows, benchmarks, sources, seeds, adapters)), point)
+    parts = {"methods": methods, "rows": rows, "benchmarks": benchmarks, "sources": sources}
+    named = {kind: _listed(names) for kind, names in parts.items()}
+    choice = Choice(**named, seeds=_listed(seeds), adapters=_listed(adapters), point=point)
     if any(not isinstance(seed, int) or seed < 0 for seed in choice.seeds):
         raise UserError(f"Seeds are whole numbers from 0, not {choice.seeds}.")
     root = None if data is None else Path(data).expanduser().absolute()

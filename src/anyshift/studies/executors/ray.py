@@ -1,5 +1,6 @@
 """Jobs as tasks on a running Ray cluster whose nodes share a file system."""
 
+import logging
 from collections import deque
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +28,7 @@ class Ray(Executor):
         if ours := not ray.is_initialized():
             try:
                 # What workers print would otherwise reach standard output.
-                ray.init(options.address, log_to_driver=False, logging_level="WARNING")
+                ray.init(options.address, log_to_driver=False, logging_level=logging.WARNING)
             except (ConnectionError, ValueError) as error:
                 raise UserError(
                     f"No Ray cluster answers at '{options.address}'. Start one with "

@@ -39,7 +39,7 @@ class Slurm(Executor):
         return submitter
 
     def run(self, jobs: Sequence[Job]) -> Outcomes:
-        from submitit.core.utils import FailedJobError, UncompletedJobError
+        from submitit.core.utils import FailedJobError
 
         logs = jobs[0].folder / "slurm"
         try:
@@ -53,8 +53,8 @@ class Slurm(Executor):
                 time.sleep(POLL_SECONDS)
                 for handle, job in [pair for pair in running if pair[0].done()]:
                     running = [pair for pair in running if pair[0] is not handle]
-                    error: UncompletedJobError | None = handle.exception()
-                    yield job, error and f"Slurm job {handle.job_id}: {last_line(error)}"
+                    cause = handle.exception()
+                    yield job, cause and f"Slurm job {handle.job_id}: {last_line(cause)}"
         finally:
             for handle, _ in running:
                 handle.cancel(check=False)

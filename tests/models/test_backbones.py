@@ -10,6 +10,7 @@ from anyshift import UserError
 from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.devices import place
 from anyshift.models.diversity import filter_diversity
+from anyshift.models.recalibrate import recalibrate_norms
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import create_backbone, describe, rebuild_backbone
 
@@ -106,7 +107,7 @@ def test_frozen_stages_keep_their_weights_and_statistics():
 
 
 @pytest.mark.parametrize("training", [False, True])
-def test_rescaling_keeps_the_function_and_gives_he_scale(training):
+def test_rescaling_keeps_the_function_and_gives_three_times_he_scale(training):
     backbone = create_backbone("test_resnet", 32, "none")
     for layer in backbone.modules():
         if isinstance(layer, nn.Conv2d):
@@ -120,7 +121,21 @@ def test_rescaling_keeps_the_function_and_gives_he_scale(training):
     expected = backbone.train(training)(x)
     torch.testing.assert_close(scaled.train(training)(x), expected, rtol=1e-3, atol=1e-3)
     kernel = scaled.stages[0][0].conv1.weight
-    assert kernel.std().item() == pytest.approx((2 / (len(kernel) * 9)) ** 0.5)
+    assert kernel.std().item() == pytest.approx(3 * (2 / (len(kernel) * 9)) ** 0.5)
+
+
+def test_after_recalibration_training_mode_computes_the_pretrained_function():
+    torch.manual_seed(0)
+    backbone = create_backbone("test_resnet", 64, "none")
+    for layer in batch_norms(backbone).values():
+        layer.weight.data.uniform_(0.5, 1)
+        layer.running_mean.normal_(std=0.3)
+    x, other = torch.randn(2, 24, 3, 64, 64)
+    expected, expected_other = backbone.eval()(x), backbone(other)
+    assert not torch.allclose(copy.deepcopy(backbone).train()(x), expected, atol=0.1)
+    recalibrate_norms(backbone, x.split(16))
+    torch.testing.assert_close(backbone(other), expected_other, rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(backbone.train()(x), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_filter_diversity_equals_the_sum_over_pairs():

@@ -49,7 +49,7 @@ def test_a_crop_stays_inside_and_keeps_the_stated_area():
     images = copies(only(crop=0.5), torch.stack([ramp, ramp.T, ramp])[None])
     sides = (images.amax((2, 3)) - images.amin((2, 3))) / 0.8
     area, ratio = sides[:, 0] * sides[:, 1], sides[:, 0] / sides[:, 1]
-    assert images.min() >= 0.1 - 1e-5
+    assert images.min() >= 0.1 - 2e-3  # bicubic sampling overshoots a little; black would give 0
     assert 0.49 < area.min() < 0.55 and area.max() > 0.95
     assert ratio.min() > 0.74 and ratio.max() < 1.35
 

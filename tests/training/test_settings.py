@@ -9,7 +9,7 @@ from anyshift.training.settings import parse_settings, resolve
 
 PUBLISHED = {
     "backbone": "resnet18.tv_in1k", "batch_size": 64, "optimizer": "sgd", "momentum": 0.9,
-    "schedule": "step", "decay": 0.1, "rescale": False, "clip": 0, "warmup": 0,
+    "schedule": "step", "decay": 0.1, "rescale": False, "recalibrate": False, "clip": 0, "warmup": 0,
     "warm_statistics": False, "validation": 0.1, "select": "validation",
 }  # fmt: skip
 
@@ -56,6 +56,20 @@ def test_a_recipe_serves_other_methods_and_yields_to_the_user(name):
     assert (settings.method, settings.epochs, settings.components) == ("erm", 3, {"erm": {}})
 
 
+@pytest.mark.parametrize(
+    ("recipe", "method", "expected"),
+    [
+        ("iai-b-cifar", "lff", ("adam", 1e-3, 200, 32)),
+        ("iai-imdb", "ldr", ("adam", 1e-4, 30, 128)),
+        ("iai-dg-cifar", "l2d", ("sgd", 2e-3, 50, 32)),
+        ("l2gp-pacs", "l2d", ("sgd", 1e-3, 100, 224)),
+    ],
+)
+def test_baselines_keep_their_own_settings_in_the_iai_paper_alone(recipe, method, expected):
+    s = parse_settings({"recipe": recipe, "method": method})
+    assert (s.optimizer, s.lr, s.epochs, s.size) == expected
+
+
 def test_stored_settings_read_back():
     settings = parse_settings({"recipe": "iai-pacs", "iai.beta3": 0.5})
     assert parse_settings(settings.to_dict()) == settings
@@ -85,7 +99,7 @@ def test_defaults_follow_the_backbone_and_the_data():
     resnet, vit = (create_backbone(name, 32, "none") for name in ("test_resnet", "test_vit"))
     chosen = [resolve(parse_settings({}), *case) for case in [(resnet, 1500), (vit, 100)]]
     assert [(s.optimizer, s.lr, s.epochs) for s in chosen] == [
-        ("sgd", 4e-3, 20),
+        ("sgd", 0.01, 20),
         ("adamw", 5e-5, 50),
     ]
     assert resolve(parse_settings({"lr": 0.5}), vit, 100).lr == 0.5

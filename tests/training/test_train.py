@@ -173,7 +173,7 @@ def test_balancing_draws_classes_equally_and_otherwise_every_image_once():
 
 def test_own_module_trains_as_a_copy_and_loads_again(tmp_path):
     module = nn.Sequential(nn.Conv2d(3, 8, 5), nn.BatchNorm2d(8), nn.ReLU())
-    module[0].weight.data *= 9
+    module[0].weight.data *= 27
     before, random_state = module[0].weight.clone(), torch.get_rng_state()
     model = train(tmp_path, backbone=module, weights="pretrained", epochs=20, lr=0.1)
     assert module[0].weight.equal(before) and torch.get_rng_state().equal(random_state)

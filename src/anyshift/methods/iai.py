@@ -45,7 +45,6 @@ class IAI(Method):
         "ICCV 2023"
     )
     needs = Needs(stages=True)
-    lr_factor = 1.5  # its extra terms lengthen the gradient, so clipping shortens most steps
     Settings = IAISettings
     settings: IAISettings
     network: BranchedClassifier

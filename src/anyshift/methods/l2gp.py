@@ -45,7 +45,6 @@ class L2GP(Method):
     )
     adapter = "ttbn"
     second_batch = True
-    lr_factor = 2.0  # each head gets half of the cross-entropy
     Settings = L2GPSettings
     settings: L2GPSettings
 

@@ -1,4 +1,4 @@
-"""Bringing pretrained kernels to the scale that ordinary learning rates assume.
+"""Bringing pretrained kernels to one scale, so that one learning rate suits any weights.
 
 Batch norm cancels the scale of the convolution before it, so a kernel `k` times too large computes
 the same function and learns `k²` times slower. Some training recipes end with `k` near 10.
@@ -14,16 +14,20 @@ from torch import Tensor, nn
 
 from anyshift.models.backbone import Backbone, batch_norms, evaluating
 
+# Times He's scale. Kernels then learn nine times more slowly than the new head and the batch norms,
+# which keeps more of the pretrained features.
+GAIN = 3
+
 
 def rescale_kernels(backbone: Backbone) -> Backbone:
-    """An equivalent backbone whose kernels before a batch norm have He's standard deviation."""
+    """An equivalent backbone whose kernels before a batch norm have a standard size."""
     size = backbone.spec.size
     x = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
     scaled = copy.deepcopy(backbone)
     with evaluating(scaled), evaluating(backbone):
         for conv, norm in _pairs(scaled, x).items():
             fan_out = conv.weight[:, 0].numel() / conv.groups
-            k = math.sqrt(2 / fan_out) / max(conv.weight.std().item(), 1e-8)
+            k = GAIN * math.sqrt(2 / fan_out) / max(conv.weight.std().item(), 1e-8)
             for tensor in (conv.weight, conv.bias, norm.running_mean):
                 if tensor is not None:
                     tensor.mul_(k)

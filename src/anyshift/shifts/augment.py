@@ -15,7 +15,7 @@ class Augmentation(Settings):
     pad: int = Field(0, ge=0, description="largest random shift in pixels, filled with black")
     flip: bool = Field(True, description="mirror half of the images")
     jitter: float = Field(0.4, ge=0, le=1, description="brightness, contrast and saturation")
-    hue: float = Field(0.4, ge=0, le=0.5, description="largest turn of the colour wheel")
+    hue: float = Field(0.1, ge=0, le=0.5, description="largest turn of the colour wheel")
     grayscale: float = Field(0.1, ge=0, le=1, description="share of images made grey")
 
     def keeping(self, *, colour: bool, orientation: bool) -> "Augmentation":
@@ -84,10 +84,13 @@ def _crop(images: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:
     size = images.shape[-1]
     line = (2 * torch.arange(size, device=images.device) + 1) / size - 1
     x, y = (centre[:, :, None] + sides[:, :, None] * line).unbind(1)
-    if not settings.pad:  # as padding_mode="border", which MPS lacks
+    if not settings.pad:  # MPS has no "border" padding
         x, y = (axis.clamp(1 / size - 1, 1 - 1 / size) for axis in (x, y))
     grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    return F.grid_sample(images.contiguous(), grid, align_corners=False)
+    # Bilinear sampling would leave small training images softer than those seen at test.
+    mode = "bilinear" if images.is_mps else "bicubic"
+    padding = "zeros" if settings.pad or images.is_mps else "border"
+    return F.grid_sample(images.contiguous(), grid, mode, padding, align_corners=False).clamp_(0, 1)
 
 
 def _grey(images: Tensor) -> Tensor:

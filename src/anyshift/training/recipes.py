@@ -13,10 +13,14 @@ def recipe_names() -> list[str]:
     return sorted(path.stem for path in FOLDER.glob("*.toml") if not path.stem.startswith("_"))
 
 
-def recipe_settings(name: str) -> dict[str, Any]:
+def recipe_settings(name: str, method: str | None = None) -> dict[str, Any]:
+    """The settings under which the paper `name` trains `method`; by default, its own."""
     if name not in recipe_names():
         raise UserError(f"Unknown recipe '{name}'. {suggest(name, recipe_names())}")
-    return _read(name)
+    values = _read(name)
+    if own := values.pop("baselines", {}).get(method):
+        return merge(values, _read(own), {"size": values["size"]})
+    return values
 
 
 def _read(name: str) -> dict[str, Any]:

@@ -31,7 +31,8 @@ class TrainSettings(Settings):
     deep_pixels: Literal["stretch"] | tuple[float, float] = Field(
         "stretch", description="the [black, white] of 16-bit and float images; else each one's own"
     )
-    rescale: bool = Field(True, description="bring pretrained kernels to He's scale")
+    rescale: bool = Field(True, description="bring pretrained kernels to a standard size")
+    recalibrate: bool = Field(True, description="fit pretrained batch norms to the source first")
     freeze: int = Field(0, ge=0, le=4, description="lower stages that are not trained")
     seed: int = Field(0, ge=0, description="of the split, the order, and every random draw")
     epochs: int | None = Field(None, ge=1, description="20, or more for a very small set")
@@ -74,7 +75,10 @@ class TrainSettings(Settings):
 def parse_settings(values: Mapping[str, Any]) -> TrainSettings:
     """Check what the user asked for, laid over its `recipe` and its method's own defaults."""
     values = merge(values)
-    recipe = recipe_settings(str(values.pop("recipe"))) if "recipe" in values else {}
+    recipe = {}
+    if "recipe" in values:
+        objective = components(str(values["method"]))[0].name if "method" in values else None
+        recipe = recipe_settings(str(values.pop("recipe")), objective)
     kinds = components(str(values.get("method", recipe.get("method", "erm"))))
     names = [kind.name for kind in kinds]
     method = "+".join(names[1:] if names[0] == "erm" and names[1:] else names)
@@ -98,7 +102,7 @@ def resolve(settings: TrainSettings, backbone: Backbone, images: int) -> TrainSe
     batch_norm, scratch = backbone.norm == "batch", s.weights == SCRATCH
     optimizer = s.optimizer or ("sgd" if batch_norm else "adamw")
     if optimizer == "sgd":
-        lr = 0.03 if scratch else 4e-3
+        lr = 0.03 if scratch else 0.01
     else:
         lr = 1e-3 if scratch else 3e-4 if batch_norm else 5e-5
     steps = math.ceil(images / s.batch_size)

@@ -23,7 +23,9 @@ from anyshift.methods.base import Task, replaying
 from anyshift.methods.learner import Learner, components
 from anyshift.models.backbone import Backbone
 from anyshift.models.bundle import Model, load
+from anyshift.models.classifier import to_images
 from anyshift.models.devices import pick_device, place
+from anyshift.models.recalibrate import recalibrate_norms
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH, create_backbone, describe
 from anyshift.training.diagnosis import at_chance
@@ -38,6 +40,7 @@ from anyshift.training.tensorboard import tensorboard_logger
 
 log = logging.getLogger(__name__)
 
+RECALIBRATION_IMAGES = 256
 LIBRARIES = ("anyshift", "torch", "torchvision", "timm", "pillow", "numpy")
 
 
@@ -150,12 +153,12 @@ def _split(images: ImageSet, settings: TrainSettings, team: Team) -> tuple[Image
 def _new_learner(
     settings: TrainSettings, backbone: Backbone, module: nn.Module | None, images: ImageSet
 ) -> Learner:
-    made = [backbone]
+    made = [_recalibrated(backbone, settings, images)]
 
     def new_backbone() -> Backbone:
         with torch.random.fork_rng(devices=[]):
             made.append(_new_backbone(settings, module, draw=len(made)))
-        return made[-1]
+        return _recalibrated(made[-1], settings, images)
 
     task = Task(
         classes=len(images.classes),
@@ -167,6 +170,16 @@ def _new_learner(
     )
     torch.manual_seed(derive_seed(settings.seed, "learner"))
     return Learner(settings.method, backbone, task, settings.components)
+
+
+def _recalibrated(backbone: Backbone, settings: TrainSettings, images: ImageSet) -> Backbone:
+    if settings.recalibrate and settings.weights != SCRATCH and backbone.norm == "batch":
+        rng = np.random.default_rng(derive_seed(settings.seed, "recalibrate"))
+        sample = rng.permutation(len(images))[:RECALIBRATION_IMAGES]
+        parts = np.array_split(sample, -(-len(sample) // settings.batch_size))
+        batches = (to_images(images.pixels(part), backbone.mean.device) for part in parts)
+        recalibrate_norms(backbone, map(backbone.normalize, batches))
+    return backbone
 
 
 def _record(

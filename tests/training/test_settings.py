@@ -9,8 +9,8 @@ from anyshift.training.settings import parse_settings, resolve
 
 PUBLISHED = {
     "backbone": "resnet18.tv_in1k", "batch_size": 64, "optimizer": "sgd", "momentum": 0.9,
-    "schedule": "step", "decay": 0.1, "rescale": False, "recalibrate": False, "clip": 0, "warmup": 0,
-    "warm_statistics": False, "validation": 0.1, "select": "validation",
+    "schedule": "step", "decay": 0.1, "rescale": False, "clip": 0, "warmup": 0,
+    "recalibrate": False, "warm_statistics": False, "validation": 0.1, "select": "validation",
 }  # fmt: skip
 
 

@@ -60,7 +60,7 @@ class TrainSettings(Settings):
     )
 
     # Written by the user as `l2gp.alpha`, beside the other keys.
-    components: dict[str, dict[str, Any]] = {}
+    components: dict[str, dict[str, Any]] = Field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """As a config file would hold them; `parse_settings` reads this back."""

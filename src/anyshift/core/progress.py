@@ -68,7 +68,7 @@ def _bar(description: str, total: float, done: float) -> Iterator[Advance]:
         redirect_stdout=False,
         speed_estimate_period=300,
     ) as bar:
-        task = bar.add_task(description, total=total, completed=done, note="")
+        task = bar.add_task(description, total=total, completed=int(done), note="")
 
         def advance(amount: float = 1, note: str = "") -> None:
             bar.update(task, advance=amount, note=note)

@@ -78,7 +78,7 @@ def _trace(network: nn.Module, x: Tensor) -> list[tuple[str, bool, torch.Size]]:
     """(name, is it a single layer, output shape) of each top-level piece, in calling order."""
 
     def pieces(module: nn.Module, prefix: str) -> dict[str, nn.Module]:
-        found = {}
+        found: dict[str, nn.Module] = {}
         for name, child in module.named_children():
             if type(child) in (nn.Sequential, nn.ModuleList):
                 found |= pieces(child, f"{prefix}{name}.")

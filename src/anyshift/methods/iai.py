@@ -29,7 +29,7 @@ class IAISettings(GeneratorSettings):
     club: float = Field(1.0, ge=0, description="the weight of CLUB")
     beta1: float = Field(1.0, ge=0, description="β₁, the weight of L_CL")
     beta2: float = Field(1.0, ge=0, description="β₂, the weight of L_NLL")
-    beta3: float = Field(0.1, ge=0, description="β₃, the weight of L_COS")
+    beta3: float = Field(3.0, ge=0, description="β₃, the weight of L_COS")
     regulariser: Regulariser = Field("cosine", description="what L_COS measures")
     reweight: bool = Field(True, description="read z ⊙ z / w at inference")
     temperature: float = Field(0.07, gt=0, description="of L_CL")

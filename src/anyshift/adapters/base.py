@@ -1,16 +1,19 @@
 """The contract of a test-time adapter."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from anyshift.core import settings as typed
+from anyshift.core.errors import UserError
 from anyshift.core.registry import Registry
-from anyshift.models.backbone import Needs
+from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.classifier import Classifier
+
+Batches = Callable[[], Iterable[Tensor]]
 
 
 class _RemembersItsStart(type):
@@ -39,6 +42,10 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
         self.classifier = copy.deepcopy(classifier).eval().requires_grad_(False)
         self.settings = settings
         self._initial: dict[str, Tensor] = {}
+        self._as_given = {
+            name: (layer.momentum, set(layer._forward_pre_hooks))
+            for name, layer in batch_norms(self.classifier).items()
+        }
 
     def forward(self, x: Tensor) -> Tensor:
         """Adapt to a batch of normalised images and return its logits."""
@@ -48,6 +55,32 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
         # Out of the caller's inference mode, in which no adapter could turn gradients back on.
         with torch.inference_mode(False), torch.no_grad():
             return self(x.clone() if x.is_inference() else x).detach()
+
+    def survey(self, batches: Batches) -> None:
+        """Look at a whole unlabelled folder before predicting it. Most adapters do not.
+
+        `batches()` yields all of its normalised images, and may be called more than once.
+        """
+
+    def decision(self) -> str:
+        """What the adapter has decided so far and why, if it decides anything."""
+        return ""
+
+    def frozen(self) -> Classifier:
+        """An ordinary classifier that holds what was learnt, and learns no more."""
+        raise UserError(
+            f"What {self.name} learns does not fit into an ordinary model; try --adapt auto."
+        )
+
+    def plain_copy(self) -> Classifier:
+        """The classifier's present weights and statistics, without the hooks on its batch norms."""
+        # Hooks are bound to this adapter, which need not be copied with them.
+        classifier = copy.deepcopy(self.classifier, {id(self): self})
+        for name, layer in batch_norms(classifier).items():
+            layer.momentum, own = self._as_given[name]
+            for hook in set(layer._forward_pre_hooks) - own:
+                del layer._forward_pre_hooks[hook]
+        return classifier.eval().requires_grad_(False)
 
     def train(self, mode: bool = True) -> Self:
         """Do nothing: each layer's mode is the adapter's choice, and dropout must stay off."""

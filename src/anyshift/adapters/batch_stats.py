@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from anyshift.adapters.base import ADAPTERS, Adapter
-from anyshift.adapters.norms import use_batch_statistics
+from anyshift.adapters.norms import PooledStatistics, use_batch_statistics, write_statistics
 from anyshift.core.settings import Settings
 from anyshift.models.backbone import Needs
 from anyshift.models.classifier import Classifier
@@ -21,6 +21,14 @@ class BatchStats(Adapter):
     def __init__(self, classifier: Classifier, settings: Settings) -> None:
         super().__init__(classifier, settings)
         use_batch_statistics(self.classifier)
+        self.pooled = PooledStatistics(self.classifier)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(x)
+        logits = self.classifier(x)
+        self.pooled.add(self.classifier, len(x))
+        return logits
+
+    def frozen(self) -> Classifier:
+        classifier = self.plain_copy()
+        write_statistics(classifier, self.pooled.mean, self.pooled.var)
+        return classifier

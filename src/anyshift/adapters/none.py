@@ -1,6 +1,7 @@
 from torch import Tensor
 
 from anyshift.adapters.base import ADAPTERS, Adapter
+from anyshift.models.classifier import Classifier
 
 
 @ADAPTERS.register
@@ -11,3 +12,6 @@ class NoAdaptation(Adapter):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(x)
+
+    def frozen(self) -> Classifier:
+        return self.plain_copy()

@@ -4,7 +4,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from anyshift.adapters.base import ADAPTERS, Adapter
-from anyshift.adapters.norms import batch_moments
+from anyshift.adapters.norms import PooledStatistics, batch_moments, write_statistics
 from anyshift.core.settings import Settings
 from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.classifier import Classifier
@@ -33,9 +33,17 @@ class SourceMix(Adapter):
         super().__init__(classifier, settings)
         layers = batch_norms(self.classifier).values()
         self.sources = nn.ModuleList(_Source(layer, settings.alpha) for layer in layers)
+        self.pooled = PooledStatistics(self.classifier)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(x)
+        logits = self.classifier(x)
+        self.pooled.add(self.classifier, len(x))
+        return logits
+
+    def frozen(self) -> Classifier:
+        classifier = self.plain_copy()
+        write_statistics(classifier, self.pooled.mean, self.pooled.var)
+        return classifier
 
 
 class _Source(nn.Module):

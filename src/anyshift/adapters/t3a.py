@@ -46,6 +46,12 @@ class T3A(Adapter):
         self.remember(z)
         return z @ self.prototypes().T
 
+    def frozen(self) -> Classifier:
+        classifier = self.plain_copy()
+        classifier.head.weight.copy_(self.prototypes())
+        classifier.head.bias.zero_()
+        return classifier
+
     def remember(self, z: Tensor) -> None:
         logits = self.classifier.head(z)
         labels = torch.cat([self.labels, logits.argmax(1)])

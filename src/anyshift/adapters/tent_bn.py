@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from anyshift.adapters.base import ADAPTERS, Adapter
 from anyshift.adapters.entropy import EntropyDescent, EntropySettings
-from anyshift.adapters.norms import use_batch_statistics
+from anyshift.adapters.norms import PooledStatistics, use_batch_statistics
 from anyshift.adapters.t3a import T3A
 from anyshift.models.classifier import Classifier
 
@@ -28,12 +28,23 @@ class TentBN(Adapter):
         head = self.classifier.head
         self.norm = nn.BatchNorm1d(head.in_features).to(head.weight)
         use_batch_statistics(self.norm)
+        self.pooled = PooledStatistics(self.norm)
         self.descent = EntropyDescent(self.norm.parameters(), settings)
 
     def forward(self, x: Tensor) -> Tensor:
         if len(x) == 1 and self.descent.count == 0:
             log.warning("tent-bn cannot normalise one image alone. Use batches of 2 or more.")
-        return self.descent(self.read, self.classifier.features(x))
+        logits = self.descent(self.read, self.classifier.features(x))
+        self.pooled.add(self.norm, len(x))
+        return logits
+
+    def frozen(self) -> Classifier:
+        classifier = self.plain_copy()
+        head, norm = classifier.head, self.norm
+        scale = norm.weight.detach() / (self.pooled.var + norm.eps).sqrt()
+        head.bias.add_(head.weight @ (norm.bias.detach() - scale * self.pooled.mean))
+        head.weight.mul_(scale)
+        return classifier
 
     def read(self, z: Tensor) -> Tensor:
         return self.classifier.head(self.norm(z))

@@ -20,3 +20,6 @@ class TentHead(Adapter):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.descent(self.classifier.head, self.classifier.features(x))
+
+    def frozen(self) -> Classifier:
+        return self.plain_copy()

@@ -35,6 +35,9 @@ class TTBN(Adapter):
     def forward(self, x: Tensor) -> Tensor:
         return self.classifier(x)
 
+    def frozen(self) -> Classifier:
+        return self.plain_copy()
+
     def fold_in(self, layer: Any, inputs: tuple[Tensor, ...]) -> None:
         mean, var = batch_moments(inputs[0], layer.running_mean)
         layer.running_mean.lerp_(mean, self.settings.momentum)

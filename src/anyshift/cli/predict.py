@@ -14,6 +14,10 @@ def predict(
     ],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where to write the labels.")],
     adapt: options.Adapt = None,
+    min_confidence: Annotated[
+        float | None,
+        typer.Option(metavar="0..1", help="Leave the label empty below this confidence."),
+    ] = None,
     pairs: options.AdapterSettings = None,
     batch_size: options.StreamBatch = 32,
     seed: options.StreamSeed = 0,
@@ -34,7 +38,10 @@ def predict(
         seed=seed,
         device=device,
         strict=strict,
+        min_confidence=min_confidence,
     )
-    failed = sum(prediction.label is None for prediction in predictions)
+    failed = sum(prediction.error is not None for prediction in predictions)
     unreadable = f", {failed} of them for unreadable files" if failed else ""
-    print(f"Wrote {len(predictions)} rows to {out}{unreadable}", file=sys.stderr)
+    withheld = sum(prediction.abstained for prediction in predictions)
+    abstained = "" if min_confidence is None else f"; abstained on {withheld}"
+    print(f"Wrote {len(predictions)} rows to {out}{unreadable}{abstained}", file=sys.stderr)

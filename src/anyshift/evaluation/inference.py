@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import Any
 
@@ -38,18 +38,43 @@ def open_adapter(
 
 
 def run_stream(
-    adapter: Adapter, images: ImageSet, order: np.ndarray, batch_size: int = BATCH_SIZE
+    adapter: Adapter,
+    images: ImageSet,
+    order: np.ndarray,
+    batch_size: int = BATCH_SIZE,
+    *,
+    survey: bool = False,
+    temperature: float = 1.0,
 ) -> np.ndarray:
-    """Class probabilities in the set's own order, from a fresh adapter fed in `order`."""
+    """Class probabilities in the set's own order, from a fresh adapter fed in `order`.
+
+    With `survey`, the adapter may look at the whole stream before it answers.
+    """
     if batch_size < 1:
         raise UserError(f"The batch size must be at least 1, not {batch_size}.")
     adapter.reset()
     classifier = adapter.classifier
+
+    def batches() -> Iterator[torch.Tensor]:
+        with progress(images.name, len(order)) as advance:
+            for start in range(0, len(order), batch_size):
+                batch = classifier.prepare(images.pixels(order[start : start + batch_size]))
+                yield batch
+                advance(len(batch))
+
     probabilities = np.empty((len(images), classifier.head.out_features), dtype=np.float32)
-    with progress(images.name, len(order)) as advance:
-        for start in range(0, len(order), batch_size):
-            indices = order[start : start + batch_size]
-            logits = adapter.predict(classifier.prepare(images.pixels(indices)))
-            probabilities[indices] = torch.softmax(logits.float(), dim=1).cpu().numpy()
-            advance(len(indices))
+    if survey and len(order):
+        adapter.survey(batches)
+    for number, batch in enumerate(batches()):
+        indices = order[number * batch_size : (number + 1) * batch_size]
+        probabilities[indices] = to_probabilities(adapter.predict(batch), temperature)
     return probabilities
+
+
+def to_probabilities(logits: torch.Tensor, temperature: float) -> np.ndarray:
+    """Rows whose largest entry is that of `logits`, whatever the temperature."""
+    logits = logits.float().cpu()
+    rows, winners = torch.softmax(logits / temperature, dim=1).numpy(), logits.argmax(1).numpy()
+    tied = np.flatnonzero(rows.argmax(1) != winners)  # by rounding
+    rows[tied, winners[tied]] = np.nextafter(rows[tied].max(1), np.float32(1))
+    return rows

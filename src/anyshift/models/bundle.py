@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import Field
 from torch import nn
 
 from anyshift.core.errors import UserError
@@ -14,11 +15,13 @@ from anyshift.core.settings import Settings, validate
 from anyshift.data import Decoding
 from anyshift.models.backbone import BackboneSpec, batch_norms
 from anyshift.models.classifier import ARCHITECTURES, Classifier
+from anyshift.models.reference import read_reference
 from anyshift.models.tensors import read_tensors, write_tensors
 from anyshift.models.zoo import rebuild_backbone
 
 FORMAT = 1
 CARD, WEIGHTS = "model.json", "model.safetensors"
+REFERENCE = "reference.safetensors"  # optional
 RUN_RECORD = "run.json"  # written when training starts; the card is written when it ends
 
 
@@ -32,6 +35,7 @@ class _Card(Settings):
     backbone: BackboneSpec
     batch_norm_eps: dict[str, float]  # rescaling changes them, and they are not tensors
     info: dict[str, Any]
+    temperature: float = Field(1.0, gt=0, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Model:
     decoding: Decoding
     adapter: str = "none"  # used unless another is asked for
     info: dict[str, Any] = field(default_factory=dict, repr=False)  # how it was trained
+    temperature: float = 1.0  # probabilities are softmax(logits / temperature)
 
     def save(self, folder: str | PathLike[str]) -> None:
         classifier = self.classifier
@@ -56,8 +61,13 @@ class Model:
             backbone=classifier.backbone.spec,
             batch_norm_eps={name: layer.eps for name, layer in batch_norms(classifier).items()},
             info=self.info,
+            temperature=self.temperature,
         )
         write_tensors(Path(folder, WEIGHTS), classifier.state_dict())
+        if classifier.reference is None:
+            Path(folder, REFERENCE).unlink(missing_ok=True)  # an earlier model's
+        else:
+            classifier.reference.save(Path(folder, REFERENCE))
         write_json(Path(folder, CARD), card.model_dump(mode="json"))
 
 
@@ -76,7 +86,11 @@ def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Mode
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{folder / WEIGHTS}: does not match {CARD}. {cause}") from error
-    return Model(classifier.eval(), card.classes, card.decoding, card.adapter, card.info)
+    if (folder / REFERENCE).exists():
+        classifier.reference = read_reference(folder / REFERENCE, classifier.head)
+    return Model(
+        classifier.eval(), card.classes, card.decoding, card.adapter, card.info, card.temperature
+    )
 
 
 def check_format(path: Path, content: Any) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from anyshift.core.registry import Registry
 from anyshift.models.backbone import Backbone
+from anyshift.models.reference import Reference
 
 ARCHITECTURES: Registry[type["Classifier"]] = Registry("architecture", "anyshift.models")
 
@@ -21,6 +22,7 @@ class Classifier(nn.Module):
     """
 
     name: ClassVar[str] = "linear"
+    reference: Reference | None = None  # held-out source images; older models have none
 
     def __init__(
         self, backbone: Backbone, classes: int, width: int | None = None, **options: Any

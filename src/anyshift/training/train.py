@@ -28,6 +28,7 @@ from anyshift.models.devices import pick_device, place
 from anyshift.models.recalibrate import recalibrate_norms
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH, create_backbone, describe
+from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance
 from anyshift.training.examples import write_examples
 from anyshift.training.feed import Feed, known_groups
@@ -229,7 +230,7 @@ def _finish(loop: Loop, record: dict[str, Any]) -> None:
     result = {"epoch": state.best_epoch, "validation": scores, "seconds": round(state.seconds, 1)}
     model = Model(method.network, images.classes, images.decoding, adapter, record | result)
     write_examples(method, images, loop.folder.path / EXAMPLES)
-    model.save(loop.folder.path)
+    calibrated(model, loop.validation).save(loop.folder.path)
     loop.folder.drop_checkpoint()
     accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""
     log.info(

@@ -8,7 +8,7 @@ from anyshift.cli.options import Json
 from anyshift.cli.output import print_json, print_table
 
 app = typer.Typer(
-    help="List or clear decoded images and unpacked archives.",
+    help="List or clear decoded images, unpacked archives and features.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )

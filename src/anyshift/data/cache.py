@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 FORMAT = 1  # raise it when the files change, or when the decoder gives other pixels
 SAVE_INTERVAL = 20.0  # seconds of decoding that a kill may cost
 
-_KINDS = ("images", "archives")
+_KINDS = ("images", "archives", "features")
 _ABOUT = "about.json"
 
 
@@ -149,7 +149,7 @@ class PixelCache:
 
 
 def list_cache() -> list[CacheEntry]:
-    """Decoded image sets and unpacked archives, the most recently used first."""
+    """Decoded image sets, unpacked archives and features, the most recently used first."""
     entries = []
     for about in (path for kind in _KINDS for path in cache_root().glob(f"{kind}/*/{_ABOUT}")):
         with suppress(OSError, UserError, KeyError):  # another process may be changing it

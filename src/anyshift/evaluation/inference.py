@@ -13,6 +13,7 @@ from anyshift.adapters import Adapter, create_adapter
 from anyshift.core.errors import UserError
 from anyshift.core.progress import progress
 from anyshift.data import ImageSet
+from anyshift.models.backbone import cache_features
 from anyshift.models.bundle import Model, load
 from anyshift.models.devices import pick_device, place
 
@@ -33,6 +34,7 @@ def open_adapter(
     """The adapter asked for, else the model's own, on a copy of the model."""
     classifier = place(copy.deepcopy(model.classifier), pick_device(device))
     adapter = create_adapter(name or model.adapter, classifier, settings)
+    cache_features(adapter)
     log.info(f"Adapter: {adapter.name}" + ("" if name else " (this model's default)"))
     return adapter
 

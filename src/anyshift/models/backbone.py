@@ -3,14 +3,16 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
+from anyshift.models.feature_cache import FeatureCache
 
 Layout = Literal["maps", "tokens"]  # (batch, channel, height, width), or channels last
 
@@ -19,7 +21,8 @@ class BackboneSpec(Settings):
     """What rebuilds a backbone, without its weights and without a network."""
 
     name: str
-    library: Literal["timm", "custom"] = "timm"
+    library: Literal["timm", "hub-vit", "transformers", "custom"] = "timm"
+    config: dict[str, Any] = Field(default_factory=dict)  # the shape of a Hugging Face encoder
     size: int
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
@@ -44,6 +47,8 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
+    frozen = False  # all of it, for good
+    cache: FeatureCache | None = None
 
     def __init__(self, spec: BackboneSpec, parts: Sequence[Stage]) -> None:
         super().__init__()
@@ -57,6 +62,12 @@ class Backbone(nn.Module):
         self.channels = [tap.shape[1 if spec.layout == "maps" else -1] for tap in taps]
 
     def forward(self, x: Tensor) -> Tensor:
+        # Tent trains even a frozen encoder's norms.
+        if self.cache is None or x.requires_grad or any(p.requires_grad for p in self.parameters()):
+            return self.encode(x)
+        return self.cache.features(self, x)
+
+    def encode(self, x: Tensor) -> Tensor:
         return self.upper(self.lower(x, 0), 0)
 
     def lower(self, x: Tensor, stages: int) -> Tensor:
@@ -93,6 +104,12 @@ class Backbone(nn.Module):
                 part.frozen = True  # type: ignore[assignment]
                 part.requires_grad_(False).eval()
 
+    def freeze_all(self) -> None:
+        self.frozen = True
+        for part in [self.stem, *self.stages, self.pool]:
+            part.frozen = True  # type: ignore[assignment]
+            part.requires_grad_(False).eval()
+
     @property
     def norm(self) -> Literal["batch", "other"]:
         return "batch" if batch_norms(self) else "other"
@@ -120,6 +137,16 @@ class Needs:
         """Refuse a mismatch, before any work starts."""
         if reason := self.unmet(backbone):
             raise UserError(f"{who} {reason}; try {instead}.")
+
+
+def cache_features(module: nn.Module) -> None:
+    """Have each frozen encoder in `module` keep its features on disk.
+
+    Not one with batch norm, whose statistics an adapter changes as the images pass.
+    """
+    for part in module.modules():
+        if isinstance(part, Backbone) and part.frozen and part.norm != "batch":
+            part.cache = part.cache or FeatureCache()
 
 
 def batch_norms(module: nn.Module) -> dict[str, _BatchNorm]:

@@ -1,4 +1,4 @@
-"""Where backbones come from: timm by name, a weights file, or the user's own module."""
+"""Where backbones come from: timm or Hugging Face by name, a weights file, or the user's own module."""
 
 import copy
 from pathlib import Path
@@ -13,6 +13,8 @@ from torch import Tensor, nn
 from anyshift.core.errors import UserError, suggest
 from anyshift.models.backbone import Backbone, BackboneSpec
 from anyshift.models.cutting import UNCUT, assemble, find_cuts
+from anyshift.models.hub import Unavailable, is_hub_name
+from anyshift.models.hub_encoders import describe_encoder, pretrained_encoder, untrained_encoder
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 PRETRAINED, SCRATCH = "pretrained", "none"  # any other value of `weights` is a file
@@ -23,6 +25,8 @@ def describe(source: str | nn.Module, size: int | None = None) -> BackboneSpec:
     if isinstance(source, nn.Module):
         name, library = type(source).__name__, "custom"
         config = getattr(source, "pretrained_cfg", {})
+    elif is_hub_name(source := source.removeprefix("timm/")):
+        return describe_encoder(source, size)
     else:
         config = _timm_config(source)
         name, library = source.partition(".")[0], "timm"
@@ -43,6 +47,10 @@ def create_backbone(
     spec = describe(source, size)
     if isinstance(source, nn.Module):
         network, probe = copy.deepcopy(source).cpu(), spec.size
+    elif spec.library != "timm":
+        file = None if weights == PRETRAINED else Path(weights)
+        network = untrained_encoder(spec) if weights == SCRATCH else pretrained_encoder(spec, file)
+        probe = spec.size
     else:
         network = _timm_network(spec, weights)
         # At a small size the last stages shrink to one pixel and cannot be told from the pool.
@@ -60,6 +68,8 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Bac
     """The untrained twin of the backbone that `spec` came from."""
     if spec.library == "timm":
         return Backbone(spec, assemble(_timm_network(spec, SCRATCH), spec.cuts))
+    if spec.library != "custom":
+        return Backbone(spec, assemble(untrained_encoder(spec, initialise=False), spec.cuts))
     if module is None:
         raise UserError(
             f"This model was trained on your own {spec.name} module, whose code is not saved. "
@@ -72,7 +82,8 @@ def _timm_config(name: str) -> dict[str, Any]:
     architecture, _, tag = name.partition(".")
     if not timm.is_model(architecture):
         hint = suggest(architecture, timm.list_models())
-        hint = hint if hint.startswith("Did") else f"Use a timm name, such as {DEFAULT_BACKBONE}."
+        if not hint.startswith("Did"):
+            hint = f"Use a timm name, such as {DEFAULT_BACKBONE}, or a Hugging Face owner/model."
         raise UserError(f"Unknown backbone '{name}'. {hint}")
     try:
         config = timm.get_pretrained_cfg(name)
@@ -95,7 +106,7 @@ def _timm_network(spec: BackboneSpec, weights: str) -> nn.Module:
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if weights == SCRATCH:
             raise UserError(f"Could not build {name} at {spec.size} px: {cause}") from error
-        raise UserError(
+        raise Unavailable(
             f"Could not get the pretrained weights of {name}: {cause}\nGive a local copy with "
             "--weights FILE.safetensors, or train from scratch with --weights none."
         ) from error

@@ -39,7 +39,7 @@ def run_tiny(name, root, tmp_path, out, **options):
     return study(file, out, data=data, settings=settings, **options)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "streams"])
 def test_every_row_of_a_study_runs(name, plans, root, tmp_path, shared_folder):
     sections = plans[name, "cpu"][0].sections
     sources = [next(iter(section.targets)) for section in sections]
@@ -53,6 +53,18 @@ def test_every_row_of_a_study_runs(name, plans, root, tmp_path, shared_folder):
     assert done >= wanted > set()
     assert all(len(row) == len(table.header) for table in result.tables for row in table.rows)
     assert any(cell.startswith("1/") for cell in column(result.tables[0], "runs"))
+
+
+def test_every_adapter_runs_on_the_streams(root, tmp_path):
+    file = tmp_path / "streams.toml"
+    file.write_text('extends = "streams"\nstream_seeds = [0]\ncpu.target_limit = 4\n')
+    result = study(file, tmp_path / "out", data=root, settings=TINY, benchmarks=["office10"])
+    assert result.failed == {}
+    [table] = [table for table in result.tables if table.title.endswith("Amazon (held out)")]
+    lines = {name: cells for name, *cells in table.rows if not name.startswith("share")}
+    assert set(lines.pop("skewed")) == {"refused"}  # the miniature has too few images
+    assert len(lines) == 8
+    assert all(cell.endswith("])") for cells in lines.values() for cell in cells[1:])
 
 
 @pytest.mark.parametrize(("name", "source"), [("l2gp-mad", "art"), ("iai-weight-shift", "photo")])
@@ -86,6 +98,10 @@ def test_studies_share_their_common_runs(plans):
     assert keys("l2gp-main", "cpu", "IAI")["photo"] == keys("iai-pacs", "cpu", "IAI")["photo"]
     assert keys("iai-pacs", "paper", "T3A") == keys("iai-pacs", "paper", "ERM")
     assert keys("iai-no-shift", "paper", "ERM") == keys("iai-dg-cifar", "paper", "ERM")
+    for scale in SCALES:
+        pacs, cifar, *_ = (section.rows[0].runs for section in plans["streams", scale][0].sections)
+        assert pacs["photo"][0] == keys("iai-pacs", scale, "ERM")["photo"][0]
+        assert cifar["train"][0] == keys("iai-dg-cifar", scale, "ERM")["train"][0]
     centre = keys("l2gp-sensitivity", "paper", "L2GP l2gp.lr_plus=1 l2gp.alpha=1")
     assert centre == keys("l2gp-main", "paper", "L2GP") != keys("l2gp-main", "cpu", "L2GP")
 

@@ -29,6 +29,7 @@ def study(
         list[int] | None, Option(min=0, help="Run only this seed, added if new. Repeatable.")
     ] = None,
     adapt: Annotated[Names, Option(help="Use only this adapter, added if new. Repeatable.")] = None,
+    stream: Annotated[Names, Option(help="Feed only this stream. Repeatable.")] = None,
     pairs: Annotated[
         Names,
         Option("--set", metavar="KEY=VALUE", help="Pick a place in the grid, or change a setting."),
@@ -67,6 +68,7 @@ def study(
             sources=source or (),
             seeds=seed or (),
             adapters=adapt or (),
+            streams=stream or (),
             settings=parse_pairs(pairs or []),
             executor=executor,
             executor_options=parse_pairs(option or []),

@@ -21,6 +21,7 @@ class Choice:
     sources: Sequence[str] = ()
     seeds: Sequence[int] = ()
     adapters: Sequence[str] = ()
+    streams: Sequence[str] = ()
     point: Mapping[str, Any] = field(default_factory=dict)
 
     def takes_row(self, row: RowSpec, label: str, point: Mapping[str, Any]) -> bool:
@@ -37,6 +38,11 @@ def among(value: Any, chosen: Sequence[Any]) -> bool:
 
 def method_name(method: str) -> str:
     """One spelling for each combination."""
+    if "auto" in (word.strip().lower() for word in method.split("+")):
+        raise UserError(
+            "A study cannot use the method auto: it picks its settings from the data and the "
+            "machine, so its runs would share no protocol. Name a method, such as erm."
+        )
     return "+".join(kind.name for kind in components(method))
 
 
@@ -89,7 +95,7 @@ def additions(
         adapter
         for row in extended(spec, added).rows
         if any(choice.takes_row(row, *place) for place in row.points())
-        for adapter in row.adapters or spec.adapters
+        for adapter in spec.adapters_of(row)
     }
     new = [ADAPTERS[name].name for name in choice.adapters if name not in offered]
     added["adapters"] = list(dict.fromkeys([*before.get("adapters", ()), *new]))

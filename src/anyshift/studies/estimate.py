@@ -49,7 +49,7 @@ def estimate_jobs(
 ) -> list[Estimate]:
     loader = Loader()
     trials: dict[str, _Trial | None] = {}
-    adapters = {test.adapter for job in jobs for test in job.lacking(results)}
+    adapters = {adapter for job in jobs for adapter in job.adapters_left(results)}
     estimates = []
     for job in jobs:
         if job.finished(results):
@@ -57,9 +57,7 @@ def estimate_jobs(
             continue
         if (kind := _kind(job)) not in trials:
             log.info(f"Timing a few steps of {job.label}")
-            alike = {
-                t.adapter for other in jobs if _kind(other) == kind for t in other.tests.values()
-            }
+            alike = {a for other in jobs if _kind(other) == kind for a in other.adapters}
             with using_threads(threads), _quiet():
                 trials[kind] = _trial(job, sorted(alike & adapters), loader, device)
         estimates.append(_estimate(job, trials[kind], results, loader))
@@ -78,6 +76,7 @@ def estimate_table(title: str, estimates: Sequence[Estimate]) -> Table:
     notes = [
         "Times are for one worker on this machine, scaled up from a few steps of each method.",
         "They leave out decoding, and fall short for methods that add images as they go.",
+        "Streams of single images take longer than this.",
     ]
     return Table(f"{title}: dry run", ["run", "key", "left", "time", "disk"], rows, notes, labels=3)
 
@@ -103,7 +102,7 @@ def _trial(job: Job, adapters: list[str], loader: Loader, device: str) -> _Trial
     scoring = {}
     for adapter in adapters:
         started = time.perf_counter()
-        evaluate(model, images.replace(columns={}), adapt=adapter, device=device)
+        evaluate(model, images.replace(columns={}), adapt=adapter, order="shuffled", device=device)
         scoring[adapter] = (time.perf_counter() - started) / len(images)
     trained_on = model.info["data"]["training_images"]
     return _Trial((second["seconds"] - first["seconds"]) / trained_on, scoring, size)
@@ -114,11 +113,18 @@ def _estimate(job: Job, trial: _Trial | None, results: Results, loader: Loader) 
     if trial is None:
         return Estimate(job.label, job.key, left, None, None)
     settings, source = parse_settings(job.settings), _count(job.source, job, loader)
-    seconds = 0.0
-    for test in job.lacking(results):
-        held_out = test.images.part == VALIDATION
-        count = source * settings.validation if held_out else _count(test.images, job, loader)
-        seconds += count * trial.scoring[test.adapter]
+
+    def size(images: Images) -> float:
+        if images.part == VALIDATION:
+            return min(source * settings.validation, images.limit or source)
+        return _count(images, job, loader)
+
+    seconds = sum(size(test.images) * trial.scoring[test.adapter] for test in job.lacking(results))
+    for test in job.unfed(results):
+        fed = sum(map(size, test.images))
+        seconds += (
+            min(fed, test.fed.length or fed) * (1 + test.fed.survey) * trial.scoring[test.adapter]
+        )
     if job.trained:
         return Estimate(job.label, job.key, left, seconds, 0)
     count = max(1, round(source * (1 - settings.validation)))

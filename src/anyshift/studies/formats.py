@@ -7,6 +7,7 @@ from typing import Any
 
 from anyshift.core.files import write_text
 from anyshift.data import write_csv
+from anyshift.studies import stream_tables
 from anyshift.studies.lines import Column, Line, overall_columns, section_lines, target_columns
 from anyshift.studies.results import Plan, Results
 from anyshift.studies.tables import Table, plan_tables
@@ -35,7 +36,11 @@ def write_tables(plan: Plan, results: Results, folder: Path) -> list[Table]:
     tables = plan_tables(plan, results)
     write_text(folder / f"{plan.name}.md", "\n".join(map(markdown, tables)))
     write_text(folder / f"{plan.name}.tex", "\n".join(map(latex, tables)))
-    write_csv(folder / f"{plan.name}.csv", CSV_HEADER, _csv_rows(plan, results))
+    path = folder / f"{plan.name}.csv"
+    if any(section.streams for section in plan.sections):
+        write_csv(path, stream_tables.CSV_HEADER, stream_tables.csv_rows(plan, results))
+    else:
+        write_csv(path, CSV_HEADER, _csv_rows(plan, results))
     return tables
 
 

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anyshift.core.errors import UserError
-from anyshift.data import Decoding, ImageSet
+from anyshift.data import Decoding, ImageSet, split_validation
 from anyshift.shifts.benchmarks import BENCHMARKS, Task
-from anyshift.studies.protocols import describe_tasks
+from anyshift.studies.protocols import describe_tasks, digest
 from anyshift.studies.results import SOURCE
 
 
@@ -22,6 +24,14 @@ class Images:
     part: str
     limit: int | None
     about: dict[str, Any]
+
+    @property
+    def protocol(self) -> dict[str, Any]:
+        return {"target": self.part, "images": self.about, "limit": self.limit}
+
+    @property
+    def key(self) -> str:
+        return digest(self.protocol)
 
 
 class Loader:
@@ -45,3 +55,14 @@ class Loader:
         if images.part == SOURCE:
             return task.source(decoding, images.limit)
         return task.target(images.part, decoding, images.limit)
+
+
+def with_split(source: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ...]:
+    """The source with its split marked, so that training draws none; then both of its parts."""
+    numbered = source.replace(columns={**source.columns, "(row)": np.arange(len(source))})
+    parts = split_validation(numbered, fraction, seed)
+    training, held_out = (part.columns["(row)"].astype(int) for part in parts)
+    splits = np.full(len(source), "test", dtype=object)
+    splits[training], splits[held_out] = "train", "val"
+    marked = source.replace(columns={**source.columns, "split": splits})
+    return marked, source.subset(training), source.subset(held_out)

@@ -13,17 +13,20 @@ from filelock import FileLock
 
 from anyshift.core.errors import AnyshiftError, UserError
 from anyshift.core.settings import merge, validate
-from anyshift.data import Decoding, ImageSet, split_validation
+from anyshift.data import Decoding, ImageSet
 from anyshift.evaluation.evaluate import evaluate
 from anyshift.models.bundle import CARD, Model, load
+from anyshift.shifts.benchmarks.sampling import sample
 from anyshift.studies.activations import branch_activations
-from anyshift.studies.images import Images, Loader
+from anyshift.studies.feeding import Feeder, StreamTest
+from anyshift.studies.images import Images, Loader, with_split
 from anyshift.studies.protocols import digest
 from anyshift.studies.provenance import commit, provenance
 from anyshift.studies.results import (
     PLANS,
     RESULTS,
     RUNS,
+    STREAMS,
     TRAINING,
     VALIDATION,
     Failure,
@@ -56,6 +59,7 @@ class Job:
     source: Images
     protocol: dict[str, Any]
     tests: dict[str, Test] = field(default_factory=dict)
+    passes: dict[tuple[str, str], StreamTest] = field(default_factory=dict)
     directory: Path = field(default_factory=Path.cwd)  # where relative paths start
     commit: str | None = field(default_factory=commit)
 
@@ -80,16 +84,35 @@ class Job:
         return self.folder / RESULTS / ".".join([self.key, *words, "json"])
 
     def lacking(self, results: Results) -> list[Test]:
-        training = results.trainings.get(self.key)
         return [
             test
             for test in self.tests.values()
-            if not results.score(self.key, test.key)
-            and (test.images.part != VALIDATION or training is None or training.held_out != 0)
+            if not results.score(self.key, test.key) and self._has(test.images, results)
         ]
 
+    def unfed(self, results: Results) -> list[StreamTest]:
+        return [
+            test
+            for key, test in self.passes.items()
+            if (self.key, *key) not in results.outcomes
+            and (self.key, *key) not in results.refusals
+            and self._has(test.images[0], results)
+        ]
+
+    def adapters_left(self, results: Results) -> list[str]:
+        left = [test.adapter for test in self.lacking(results)]
+        return list(dict.fromkeys(left + [test.adapter for test in self.unfed(results)]))
+
     def finished(self, results: Results) -> bool:
-        return self.key in results.trainings and not self.lacking(results)
+        return self.key in results.trainings and not self.adapters_left(results)
+
+    @property
+    def adapters(self) -> list[str]:
+        return self.adapters_left(Results())
+
+    def _has(self, images: Images, results: Results) -> bool:
+        training = results.trainings.get(self.key)
+        return images.part != VALIDATION or training is None or training.held_out != 0
 
 
 def run_job(job: Job, device: str, threads: int) -> None:
@@ -101,14 +124,14 @@ def run_job(job: Job, device: str, threads: int) -> None:
     with FileLock(job.run / ".study.lock"), chdir(directory), using_threads(threads):
         results = read_results(job.folder, job.key)
         if not job.finished(results):
-            for leftover in (job.folder / RESULTS).glob(f".{job.key}.*.tmp"):
+            for leftover in (job.folder / RESULTS).rglob(f".{job.key}.*.tmp"):
                 leftover.unlink()
             record_errors(job, _Work(job, device, results).run())
 
 
 def record_errors(job: Job, errors: Mapping[str, str]) -> None:
     """Replace what is known of this job's failures, and keep those of other adapters."""
-    tried = {TRAINING, *(test.adapter for test in job.tests.values())}
+    tried = {TRAINING, *job.adapters}
     before = read_results(job.folder, job.key).errors.get(job.key, {})
     kept = {stage: error for stage, error in before.items() if stage not in tried}
     if kept := kept | {stage: _without_paths(error, job) for stage, error in errors.items()}:
@@ -135,17 +158,21 @@ class _Work:
     results: Results
     loader: Loader = field(default_factory=Loader)
     errors: dict[str, str] = field(default_factory=dict)
-    targets: dict[str, tuple[ImageSet, list[float] | None]] = field(default_factory=dict)
+    targets: dict[str, ImageSet] = field(default_factory=dict)
+    activations: dict[str, list[float] | None] = field(default_factory=dict)
 
     def run(self) -> dict[str, str]:
         with self.stage(TRAINING):
             self.train()
         if self.errors:
             return self.errors
-        lacking = self.job.lacking(self.results)
-        for adapter in dict.fromkeys(test.adapter for test in lacking):
+        lacking, unfed = self.job.lacking(self.results), self.job.unfed(self.results)
+        for adapter in self.job.adapters_left(self.results):
             with self.stage(adapter):
-                self.score([test for test in lacking if test.adapter == adapter])
+                if tests := [test for test in lacking if test.adapter == adapter]:
+                    self.score(tests)
+                if passes := [test for test in unfed if test.adapter == adapter]:
+                    self.feed(passes)
         return self.errors
 
     @contextmanager
@@ -161,13 +188,15 @@ class _Work:
     def train(self) -> None:
         job, settings = self.job, self.job.settings
         source = self.loader.load(job.source, job.decoding)
+        source, training, held_out = with_split(source, settings["validation"], job.seed)
         if job.trained:
             self.model: Model = load(job.run)
         else:
             if job.key in self.results.trainings:
                 log.warning(f"{job.label}: new scores need its weights, so it is trained again.")
             self.model = train(source, job.run, settings=settings, device=self.device)
-        training, held_out = split_validation(source, settings["validation"], job.seed)
+        if self.model.info["data"]["validation_fingerprint"] != held_out.fingerprint:
+            raise UserError(f"{job.run} held out other images. Delete it to train it again.")
         columns = {key: values for key, values in held_out.columns.items() if key != "split"}
         self.held_out = held_out.replace(name="source validation", columns=columns)
         if job.key not in self.results.trainings:
@@ -186,7 +215,8 @@ class _Work:
     def score(self, tests: list[Test]) -> None:
         """The tests of one adapter, which differ only in their images."""
         first = tests[0]
-        targets, activations = zip(*(self.target(test.images) for test in tests), strict=True)
+        targets = [self.target(test.images) for test in tests]
+        activations = [self.branches(test.images) for test in tests]
         evaluation = evaluate(
             self.model,
             *targets,
@@ -204,12 +234,23 @@ class _Work:
         record = Scores(scores=scores, provenance=provenance(self.device, self.job.commit))
         record.write(self.job.result(first.adapter, digest(sorted(scores))[:8]))
 
-    def target(self, images: Images) -> tuple[ImageSet, list[float] | None]:
+    def feed(self, tests: list[StreamTest]) -> None:
+        stem = self.job.folder / STREAMS / f"{self.job.key}.{tests[0].adapter}"
+        origin = provenance(self.device, self.job.commit)
+        Feeder(self.model, self.device, self.target).work(tests, stem, origin)
+
+    def target(self, images: Images) -> ImageSet:
+        if images.part == VALIDATION:
+            return sample(self.held_out, images.limit)
         if (name := repr(images)) not in self.targets:
-            held_out = images.part == VALIDATION
-            loaded = self.held_out if held_out else self.loader.load(images, self.model.decoding)
-            self.targets[name] = loaded, branch_activations(self.model, loaded, self.device)
+            self.targets[name] = self.loader.load(images, self.model.decoding)
         return self.targets[name]
+
+    def branches(self, images: Images) -> list[float] | None:
+        if (name := repr(images)) not in self.activations:
+            target = self.target(images)
+            self.activations[name] = branch_activations(self.model, target, self.device)
+        return self.activations[name]
 
 
 _FOLDERS = re.compile(r"""(?<![^\s'"(=])(?:[A-Za-z]:)?[/\\](?:[^\s/\\'"]+[/\\])+""")

@@ -15,6 +15,7 @@ from anyshift.studies.images import Images
 from anyshift.studies.jobs import Job, Test
 from anyshift.studies.protocols import (
     Keys,
+    Protocol,
     describe_tasks,
     digest,
     for_run,
@@ -25,6 +26,8 @@ from anyshift.studies.published import read_published
 from anyshift.studies.results import SOURCE, VALIDATION, Plan, Results, Row, Section, read_plan
 from anyshift.studies.rows import CheckedRow, check_rows, refuse_repeats
 from anyshift.studies.spec import BenchmarkSpec, StudyFile, StudySpec
+from anyshift.studies.stream_planning import PlannedStreams, plan_streams
+from anyshift.studies.streams import UNADAPTED
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +57,7 @@ def make_plan(
         planner.keys.remember(
             (key, s.protocol) for scores in results.scores.values() for key, s in scores.items()
         )
+        planner.keys.remember(results.adapters.items())
         sections = planner.sections({s.label: s for s in stored.sections} if stored else {})
         baseline = _baseline(spec)
     except UserError as error:
@@ -83,6 +87,9 @@ class _Planner:
         check_names("benchmark", choice.benchmarks, [n for e in spec.benchmarks for n in _names(e)])
         labels = [n for row in spec.rows for n in (row.label or row.method, *dict(row.points()))]
         check_names("row", choice.rows, labels)
+        if choice.streams and not spec.streams:
+            raise UserError("It has no `streams` to choose from.")
+        check_names("stream", choice.streams, spec.streams)
         titles = [entry.title for entry in spec.benchmarks]
         check_names("benchmark", [name for row in spec.rows for name in row.only or ()], titles)
         sections, absent = [], []
@@ -125,27 +132,33 @@ class _Planner:
         described = describe_tasks(benchmark, [task for task in tasks if task.name in targets])
         adapters = list(dict.fromkeys(adapter for row in rows for adapter in row.adapters))
         published = read_published(entry.published)
+        target_limit = self.spec.target_limit or entry.target_limit
 
         def images(task: str, part: str) -> Images:
-            limit = self.spec.target_limit or entry.target_limit
+            limit = target_limit
             if part in (SOURCE, VALIDATION):
                 limit = (self.spec.source_limit or entry.source_limit) if part == SOURCE else None
             about = described[task][part]
             return Images(entry.name, benchmark.root, entry.options, task, part, limit, about)
 
-        tests = {
-            task: [
-                self.test(entry, a, images(task, n)) for a in adapters for n in (VALIDATION, *ns)
-            ]
-            for task, ns in targets.items()
-        }
+        tests: dict[str, list[Test]] = {task: [] for task in targets}
+        streams = None
+        if self.spec.streams:
+            protocols = {adapter: self.scoring(entry, adapter) for adapter in adapters}
+            streams = plan_streams(self.spec, targets, images, target_limit, protocols, self.keys)
+        else:
+            for task, names in targets.items():
+                parts = [images(task, name) for name in (VALIDATION, *names)]
+                tests[task] = [self.test(entry, a, part) for a in adapters for part in parts]
         planned = [
             Row(
                 label=row.label,
                 method=row.settings.method,
                 adapters=row.adapters,
                 point=row.point,
-                runs={t: self.runs(entry, row, images(t, SOURCE), tests[t]) for t in targets},
+                runs={
+                    t: self.runs(entry, row, images(t, SOURCE), tests[t], streams) for t in targets
+                },
                 published=published.row(row.label),
             )
             for row in rows
@@ -161,18 +174,26 @@ class _Planner:
             rows=planned,
             differs=[*entry.differs, *published.departures(tasks[0].protocol), *self.departures()],
             notes=published.notes,
+            group=entry.group,
+            streams=streams.stored if streams else None,
         )
 
+    def scoring(self, entry: BenchmarkSpec, adapter: str, **facts: Any) -> Protocol:
+        settings = merge(entry.settings, self.spec.settings, self.changes).get(adapter, {})
+        return scoring_protocol(adapter, settings, **facts)
+
     def test(self, entry: BenchmarkSpec, adapter: str, images: Images) -> Test:
-        spec = self.spec
-        settings = merge(entry.settings, spec.settings, self.changes).get(adapter, {})
-        stream = {"order": spec.order, "batch_size": spec.test_batch_size}
-        target = {"target": images.part, "images": images.about, "limit": images.limit}
-        protocol = scoring_protocol(adapter, settings, **stream, **target)
+        stream = {"order": self.spec.order, "batch_size": self.spec.test_batch_size}
+        protocol = self.scoring(entry, adapter, **stream, **images.protocol)
         return Test(self.keys.key(protocol), adapter, images, protocol.values)
 
     def runs(
-        self, entry: BenchmarkSpec, row: CheckedRow, source: Images, tests: list[Test]
+        self,
+        entry: BenchmarkSpec,
+        row: CheckedRow,
+        source: Images,
+        tests: list[Test],
+        streams: PlannedStreams | None,
     ) -> dict[int, str]:
         """The key of each seed's run. Those chosen become jobs, one for all that share a key."""
         choice = self.choice
@@ -181,6 +202,11 @@ class _Planner:
         chosen = chosen and bool(adapters) and among(source.task, choice.sources)
         if chosen:
             row.check_fit(adapters)
+        passes = {}
+        if chosen and streams:
+            names = [name for name in streams.stored.names if among(name, choice.streams)]
+            every = streams.tests(source.task, [UNADAPTED, *adapters], names)
+            passes = {(test.adapter_key, test.fed.name): test for test in every}
         keys = {}
         for seed in self.spec.seeds:
             protocol = for_run(row.protocol, seed, source.about, source.limit)
@@ -191,6 +217,7 @@ class _Planner:
                 job = Job(key, label, self.folder, settings, source, protocol.values)
                 wanted = {test.key: test for test in tests if test.adapter in adapters}
                 self.jobs.setdefault(key, job).tests.update(wanted)
+                self.jobs[key].passes.update(passes)
         return keys
 
     def departures(self) -> list[str]:

@@ -8,14 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, write_json
 from anyshift.core.settings import validate
+from anyshift.studies.outcomes import unpack
 
 FORMAT = 1
 RESULTS, RUNS, PLANS = "results", "runs", "results/studies"
+STREAMS = "results/streams"
 SOURCE, VALIDATION = "(source)", "(validation)"  # stand beside the names of targets
 TRAINING = "(training)"  # stands beside the names of adapters
 
@@ -64,6 +66,24 @@ class Scores(Stored):
     provenance: dict[str, Any]
 
 
+class Passes(Stored):
+    """`streams/KEY.ADAPTER.HASH.json`: the passes over streams that were made together."""
+
+    key: str  # of the protocol
+    protocol: dict[str, Any]  # the adapter's
+    images: dict[str, dict[str, Any]] = {}  # what each key in a pass's name stands for
+    outcomes: dict[str, str] = {}  # by the pass's name, packed
+    refusals: dict[str, str] = {}
+    provenance: dict[str, Any]
+
+    @field_validator("outcomes")
+    @classmethod
+    def _undamaged(cls, outcomes: dict[str, str]) -> dict[str, str]:
+        for text in outcomes.values():
+            unpack(text)
+        return outcomes
+
+
 class Failure(Stored):
     """`KEY.failed.json`: the error of `TRAINING`, or of each adapter that failed."""
 
@@ -79,6 +99,19 @@ class Row(Record):
     published: dict[str, dict[str, str]] = {}  # adapter → column → figure
 
 
+class Streams(Record):
+    """All that names the passes of a section."""
+
+    names: list[str]
+    seeds: list[int]
+    batch_size: int
+    limit: int | None
+    adapters: dict[str, str]  # name → key
+    surveyors: list[str]  # the adapters that make use of a whole folder
+    images: dict[str, dict[str, str]]  # task → `VALIDATION` or a target → key
+    pools: dict[str, dict[str, str]]  # the same for skewed streams
+
+
 class Section(Record):
     """A study's part on one benchmark."""
 
@@ -89,6 +122,8 @@ class Section(Record):
     rows: list[Row] = []
     differs: list[str] = []  # how its protocol departs from the published one
     notes: list[str] = []
+    group: str = ""
+    streams: Streams | None = None  # in place of `tests`
 
 
 class Plan(Stored):
@@ -109,6 +144,10 @@ class Results:
     trainings: dict[str, Training] = field(default_factory=dict)
     scores: dict[str, dict[str, Score]] = field(default_factory=dict)
     errors: dict[str, dict[str, str]] = field(default_factory=dict)
+    adapters: dict[str, dict[str, Any]] = field(default_factory=dict)  # protocols, by their key
+    # By the run's key, the adapter's and the name of the pass.
+    outcomes: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    refusals: dict[tuple[str, str, str], str] = field(default_factory=dict)
 
     def score(self, run: str, test: str) -> Score | None:
         return self.scores.get(run, {}).get(test)
@@ -129,6 +168,17 @@ def read_results(folder: str | PathLike[str], key: str = "") -> Results:
             results.errors[run] = _read(Failure, path).errors
         else:
             results.scores.setdefault(run, {}).update(_read(Scores, path).scores)
+    for path in _json_files(Path(folder, STREAMS), f"{key}*"):
+        try:
+            passes = _read(Passes, path)
+        except UserError:
+            if path.exists():
+                raise
+            continue  # a worker has just replaced it with a longer one
+        run = path.stem.partition(".")[0]
+        results.adapters[passes.key] = passes.protocol
+        results.outcomes |= {(run, passes.key, n): text for n, text in passes.outcomes.items()}
+        results.refusals |= {(run, passes.key, n): text for n, text in passes.refusals.items()}
     return results
 
 

@@ -48,7 +48,7 @@ def check_rows(
                     if key in values:
                         raise UserError(f"A study sets '{key}' through `{place}` or --{key}.")
                 settings = parse_settings(values | {"method": row.method})
-                adapters = [ADAPTERS[a].name for a in dict.fromkeys(row.adapters or study.adapters)]
+                adapters = [ADAPTERS[a].name for a in dict.fromkeys(study.adapters_of(row))]
                 protocol = training_protocol(settings)
             except UserError as error:
                 raise UserError(f"row '{label}': {error}") from None
@@ -78,7 +78,7 @@ def _names_part(key: str) -> bool:
 
 def _refuse_unused(values: Mapping[str, Any], study: StudySpec) -> None:
     used = {kind.name for row in study.rows for kind in components(row.method)}
-    used |= {name for row in study.rows for name in row.adapters or study.adapters}
+    used |= {name for row in study.rows for name in study.adapters_of(row)}
     for key, value in values.items():
         if _names_part(key) and key not in used:
             raise UserError(f"'{key}' has settings, but no row uses it.")

@@ -47,6 +47,7 @@ def study(
     sources: Iterable[str] = (),
     seeds: Iterable[int] = (),
     adapters: Iterable[str] = (),
+    streams: Iterable[str] = (),
     settings: Mapping[str, Any] | None = None,
     executor: str = "local",
     executor_options: Mapping[str, Any] | None = None,
@@ -58,7 +59,7 @@ def study(
 ) -> StudyResult:
     """Run what is left of a built-in study or a TOML file in `out`, and write its tables there.
 
-    `methods` to `adapters` choose a part of it; a method, a seed or an adapter that it lacks is
+    `methods` to `streams` choose a part of it; a method, a seed or an adapter that it lacks is
     added. `settings` pick a place in its grid, or else make a variant with its own tables.
 
     `workers=None` fills the machine. Local workers import your script, so guard its work with
@@ -75,7 +76,7 @@ def study(
 
     runner = executor_kind(executor)(device, threads, workers, executor_options or {})
     parts = {"methods": methods, "rows": rows, "benchmarks": benchmarks, "sources": sources}
-    named = {kind: _listed(names) for kind, names in parts.items()}
+    named = {kind: _listed(names) for kind, names in (parts | {"streams": streams}).items()}
     choice = Choice(**named, seeds=_listed(seeds), adapters=_listed(adapters), point=point)
     if any(not isinstance(seed, int) or seed < 0 for seed in choice.seeds):
         raise UserError(f"Seeds are whole numbers from 0, not {choice.seeds}.")
@@ -116,7 +117,7 @@ def _work_through(jobs: list[Job], executor: Executor) -> dict[str, str]:
             if cause:
                 record_errors(job, {TRAINING: cause})
             results = read_results(job.folder, job.key)
-            errors = (results.error(job.key, test.adapter) for test in job.lacking(results))
+            errors = (results.error(job.key, adapter) for adapter in job.adapters_left(results))
             if error := next(filter(None, errors), None):
                 failed[job.label] = error
                 log.warning(f"[{count}/{len(jobs)}] {job.label} failed: {error}")

@@ -11,6 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.settings import Settings, flatten, merge, read_toml, validate
 from anyshift.evaluation.inference import BATCH_SIZE
+from anyshift.studies.streams import UNADAPTED, Stream
 
 BUILT_IN = Path(__file__).with_name("builtin")
 SCALES = ("cpu", "paper")
@@ -21,6 +22,7 @@ Names = Annotated[list[str], Field(min_length=1)]
 class BenchmarkSpec(Settings):
     name: str
     label: str = ""
+    group: str = ""  # in a study of streams, each group also gets a table of its mean
     options: dict[str, Any] = Field(default_factory=dict)
     sources: Names | None = None
     targets: Names | None = None
@@ -68,6 +70,12 @@ class StudySpec(Settings):
     test_batch_size: PositiveInt = BATCH_SIZE
     baseline: str | None = None
     show: list[Literal["mad", "weight-shift", "parameters"]] = Field(default_factory=list)
+    streams: list[Stream] = Field(default_factory=list)
+    stream_seeds: list[NonNegativeInt] = Field([0, 1, 2], min_length=1)
+
+    def adapters_of(self, row: RowSpec) -> list[str]:
+        """On streams, every adapter is compared with no adaptation."""
+        return [*([UNADAPTED] if self.streams else []), *(row.adapters or self.adapters)]
 
 
 class StudyFile(NamedTuple):
@@ -93,8 +101,19 @@ def read_study(study: str | PathLike[str], scale: str = "cpu") -> StudyFile:
     where = path.stem if path.parent == BUILT_IN else str(path)
     values = _with_parents(path, [])
     specs = {one: validate(StudySpec, _at_scale(values, one), where) for one in SCALES}
+    for spec in specs.values():
+        _check_streams(spec, where)
     scaled = specs["cpu"] != specs["paper"]
     return StudyFile(path.stem, where, scale if scaled else None, specs[scale])
+
+
+def _check_streams(spec: StudySpec, where: str) -> None:
+    """Refuse what would have no effect."""
+    if spec.streams:
+        for key in sorted({"order", "baseline", "show"} & spec.model_fields_set):
+            raise UserError(f"{where}: a study with `streams` has no use for `{key}`.")
+    elif "stream_seeds" in spec.model_fields_set:
+        raise UserError(f"{where}: `stream_seeds` needs `streams`.")
 
 
 def _built_in_names() -> list[str]:

@@ -1,7 +1,6 @@
 """A study's tables, as text cells, from `results/` alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from os import PathLike
 from statistics import fmean
 
@@ -17,22 +16,13 @@ from anyshift.studies.lines import (
     target_columns,
 )
 from anyshift.studies.results import Plan, Results, Section, read_plans, read_results
+from anyshift.studies.stream_tables import stream_tables
+from anyshift.studies.table import Table, points
 
 __all__ = ["RunResult", "Table", "plan_tables", "read_runs", "study_tables"]
 
 MARK = "†"
 MAD_COLUMNS = 6
-
-
-@dataclass(frozen=True)
-class Table:
-    """Plain text, never markup. The first `labels` columns hold names and the rest figures."""
-
-    title: str
-    header: list[str]
-    rows: list[list[str]]
-    notes: list[str] = field(default_factory=list)
-    labels: int = 2
 
 
 def study_tables(folder: str | PathLike[str]) -> list[Table]:
@@ -42,8 +32,8 @@ def study_tables(folder: str | PathLike[str]) -> list[Table]:
 
 
 def plan_tables(plan: Plan, results: Results) -> list[Table]:
-    tables = []
-    for section in plan.sections:
+    tables = stream_tables(plan, results)
+    for section in (section for section in plan.sections if not section.streams):
         title = f"{plan.title}: {section.label}"
         if not section.targets:
             note = "Its data set was not found."
@@ -75,7 +65,7 @@ def _summary(title: str, plan: Plan, lines: list[Line], runs: list[RunResult]) -
     notes = ["Accuracy in percent: mean over sources and targets ± mean deviation over seeds."]
     if any(line.baseline for line in lines):
         notes.append(f"The gain over {plan.baseline} is paired by seed, with its 95% interval.")
-    notes += section.notes + _mark_note(section, columns)
+    notes += _unlike_adapters(plan, lines) + section.notes + _mark_note(section, columns)
     for line in lines:
         notes += [f"{line.row.label} failed: {error}" for error in line.progress(test.pairs)[2][:1]]
     return _table(title, columns, list(dict.fromkeys(notes)))
@@ -102,7 +92,8 @@ def _by_source(title: str, plan: Plan, lines: list[Line]) -> Iterator[Table]:
                 columns += _comparison(plan, shown, pairs)
             part = "by family" if by_family else "by target"
             part = f"trained on {task}" if len(section.targets) > 1 else part
-            yield _table(f"{title}, {part}", columns, _bracket_notes(section, columns))
+            notes = _unlike_adapters(plan, shown) if len(section.targets) > 1 else []
+            yield _table(f"{title}, {part}", columns, notes + _bracket_notes(section, columns))
 
 
 def _grids(title: str, lines: list[Line]) -> Iterator[Table]:
@@ -166,13 +157,22 @@ def _comparison(plan: Plan, lines: list[Line], pairs: Pairs) -> Columns:
     gains, counts = [], []
     for line in lines:
         gain = line.difference(pairs)
-        text = f"{100 * gain.value:+.1f}" if gain else ""
-        if gain and gain.interval:
-            text += f" [{100 * gain.interval[0]:+.1f}, {100 * gain.interval[1]:+.1f}]"
-        gains.append(text)
+        gains.append(points(gain.value, gain.interval) if gain else "")
         done, total, errors = line.progress(pairs)
         counts.append(f"{done}/{total}" + (f", {len(errors)} failed" if errors else ""))
     return [(f"gain over {plan.baseline}", gains), ("runs", counts)]
+
+
+def _unlike_adapters(plan: Plan, lines: list[Line]) -> list[str]:
+    """Such a gain is not the method's alone."""
+    unlike = [x for x in lines if x.baseline and x.baseline.adapter != x.adapter]
+    if not unlike or not (baseline := unlike[0].baseline):
+        return []
+    names = ", ".join(f"{line.row.label} with {line.adapter}" for line in unlike)
+    return [
+        f"These gains include the adapter's, as they are over {plan.baseline} with "
+        f"{baseline.adapter}: {names}."
+    ]
 
 
 def _figure(line: Line, pairs: Pairs) -> str:

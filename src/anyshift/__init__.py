@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 from anyshift.core.errors import AnyshiftError, TrainingError, UserError
 
 if TYPE_CHECKING:
+    from anyshift.auto.distill import distill
+    from anyshift.auto.entry import train
     from anyshift.data import inspect
     from anyshift.demos.digits import demo
     from anyshift.evaluation.evaluate import Evaluation, evaluate
@@ -17,7 +19,6 @@ if TYPE_CHECKING:
     from anyshift.report import write_report
     from anyshift.shifts.benchmarks import fetch
     from anyshift.studies import study
-    from anyshift.training.train import train
 
 # Imported on first use, so that `anyshift --help` does not wait for torch.
 _HOMES = {
@@ -25,13 +26,14 @@ _HOMES = {
     "Model": "models.bundle",
     "Prediction": "evaluation.predict",
     "demo": "demos.digits",
+    "distill": "auto.distill",
     "evaluate": "evaluation.evaluate",
     "fetch": "shifts.benchmarks",
     "inspect": "data",
     "load": "models.bundle",
     "predict": "evaluation.predict",
     "study": "studies",
-    "train": "training.train",
+    "train": "auto.entry",
     "write_report": "report",
 }
 
@@ -43,6 +45,7 @@ __all__ = [
     "TrainingError",
     "UserError",
     "demo",
+    "distill",
     "evaluate",
     "fetch",
     "inspect",

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from anyshift.adapters import ADAPTERS
+from anyshift.auto.budget import DEFAULT_BUDGET
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.registry import Registry
 from anyshift.methods import METHODS
@@ -17,6 +18,15 @@ from anyshift.training.settings import TrainSettings
 Entries = list[dict[str, Any]]
 
 OVERVIEW = ("methods", "adapters", "benchmarks", "studies", "recipes")
+_AUTO = {
+    "name": "auto",
+    "summary": "Choose a frozen encoder or fine-tuning, for this source, machine and budget.",
+    "citation": "",
+    "settings": [
+        {"name": "budget", "default": f'"{DEFAULT_BUDGET}"', "summary": "how long it may take"},
+        {"name": "field", "default": "null", "summary": "unlabelled images to adapt to"},
+    ],
+}
 
 
 def catalogue(kind: str) -> Entries:
@@ -65,7 +75,7 @@ def _fields(model: type[BaseModel], prefix: str = "") -> Iterator[dict[str, Any]
 
 
 _KINDS: dict[str, Callable[[], Entries]] = {
-    "methods": lambda: _registered(METHODS),
+    "methods": lambda: [_AUTO, *_registered(METHODS)],
     "adapters": lambda: _registered(ADAPTERS),
     "benchmarks": _benchmarks,
     "studies": list_studies,

@@ -13,6 +13,7 @@ import typer
 
 from anyshift.cli import cache
 from anyshift.cli.demo import demo
+from anyshift.cli.distill import distill
 from anyshift.cli.evaluate import evaluate
 from anyshift.cli.fetch import fetch
 from anyshift.cli.inspect import inspect
@@ -31,7 +32,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, inspect, train, evaluate, predict, study, report, fetch):
+for command in (demo, inspect, train, evaluate, predict, distill, study, report, fetch):
     app.command()(command)
 app.command("list")(list_command)
 app.add_typer(cache.app, name="cache")

@@ -33,6 +33,18 @@ def show_messages() -> Iterator[None]:
         logger.propagate = before[1]
 
 
+@contextmanager
+def resumable() -> Iterator[None]:
+    """Say how to go on, when a signal stops training."""
+    from anyshift.training.interrupts import Interrupted
+
+    try:
+        yield
+    except Interrupted as stop:
+        print(stop, file=sys.stderr)
+        raise SystemExit(128 + stop.number) from None
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 

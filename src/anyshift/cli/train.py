@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -6,6 +5,7 @@ import typer
 from typer import Option
 
 from anyshift.cli.options import Device, Strict
+from anyshift.cli.output import resumable
 
 
 def train(
@@ -13,8 +13,19 @@ def train(
         list[str], typer.Argument(metavar="DATA...", help="Class folders, or any labelled source.")
     ],
     out: Annotated[Path, Option(metavar="RUN", help="The folder for the model.")],
-    method: Annotated[str | None, Option(help="See `anyshift list`. [default: erm]")] = None,
-    backbone: Annotated[str | None, Option(help="A timm name. [default: resnet18.a1_in1k]")] = None,
+    method: Annotated[
+        str | None,
+        Option(help="See `anyshift list`. [default: auto; erm if you say how to train]"),
+    ] = None,
+    budget: Annotated[
+        str | None, Option(metavar="TIME", help="How long auto may take. [default: 10m]")
+    ] = None,
+    field: Annotated[
+        str | None, Option(metavar="IMAGES", help="Unlabelled images for auto to adapt to.")
+    ] = None,
+    backbone: Annotated[
+        str | None, Option(help="A timm or Hugging Face name. [default: resnet18.a1_in1k]")
+    ] = None,
     weights: Annotated[
         str | None, Option(help="pretrained, none (from scratch), or a safetensors file.")
     ] = None,
@@ -49,10 +60,11 @@ def train(
     """Train a classifier. Run the same command again to resume."""
     import anyshift
     from anyshift.core.settings import merge, parse_pairs
-    from anyshift.training.interrupts import Interrupted
 
     flags = {
         "method": method,
+        "budget": budget,
+        "field": field,
         "backbone": backbone,
         "weights": weights,
         "size": size,
@@ -66,7 +78,7 @@ def train(
         "recipe": recipe,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    try:
+    with resumable():
         anyshift.train(
             data[0] if len(data) == 1 else data,
             out,
@@ -78,6 +90,3 @@ def train(
             checkpoint_seconds=checkpoint_seconds,
             tensorboard=tensorboard,
         )
-    except Interrupted as stop:
-        print(stop, file=sys.stderr)
-        raise typer.Exit(128 + stop.number) from None

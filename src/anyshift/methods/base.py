@@ -29,6 +29,7 @@ class Task:
     groups: Tensor | None = None  # of every training image, numbered from 0, where known
     keep_colour: bool = False
     keep_orientation: bool = False
+    names: tuple[str, ...] = ()  # of the classes, where known
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,11 @@ class Method(Component):
         super().__init__()
         self.task = task
         self.settings = settings
+
+    @classmethod
+    def strata(cls, labels: Tensor, groups: Tensor | None, settings: Any) -> Tensor | None:
+        """A number from 0 for each training image, if every number is to be drawn equally often."""
+        return None
 
     def groups(self) -> dict[str, Group]:
         return {"network": Group(self.parameters())}

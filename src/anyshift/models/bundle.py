@@ -23,6 +23,7 @@ FORMAT = 1
 CARD, WEIGHTS = "model.json", "model.safetensors"
 REFERENCE = "reference.safetensors"  # optional
 RUN_RECORD = "run.json"  # written when training starts; the card is written when it ends
+PLAN = "plan.json"  # likewise, by the planner
 
 
 class _Card(Settings):
@@ -104,7 +105,7 @@ def check_format(path: Path, content: Any) -> None:
 def _read_card(folder: Path) -> _Card:
     path = folder / CARD
     if not path.is_file():
-        if (folder / RUN_RECORD).is_file():
+        if (folder / RUN_RECORD).is_file() or (folder / PLAN).is_file():
             raise UserError(f"{folder}: training has not finished. Run the same command to resume.")
         cause = f"it has no {CARD}" if folder.is_dir() else "there is no such folder"
         raise UserError(f"{folder}: not a trained model; {cause}.")

@@ -1,4 +1,4 @@
-"""Where backbones come from: timm or Hugging Face by name, a weights file, or the user's own module."""
+"""Where backbones come from: timm, Hugging Face, a weights file or the user's own module."""
 
 import copy
 from pathlib import Path

@@ -12,13 +12,13 @@ from torch import Tensor
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, read_text, write_json, write_text
 from anyshift.core.settings import flatten
-from anyshift.models.bundle import CARD, FORMAT, RUN_RECORD, WEIGHTS, check_format
+from anyshift.models.bundle import CARD, FORMAT, PLAN, REFERENCE, RUN_RECORD, WEIGHTS, check_format
 from anyshift.models.tensors import read_tensors, write_tensors
 
 CHECKPOINT, METRICS, LOCK = "checkpoint.safetensors", "metrics.jsonl", ".lock"
 EXAMPLES = "examples.png"
 # The card first: without it a half-cleared folder is never taken for a finished run.
-FILES = (CARD, WEIGHTS, CHECKPOINT, METRICS, EXAMPLES, RUN_RECORD)
+FILES = (CARD, WEIGHTS, REFERENCE, CHECKPOINT, METRICS, EXAMPLES, RUN_RECORD, PLAN)
 
 Tensors = Mapping[str, Tensor]
 
@@ -55,7 +55,7 @@ class RunFolder:
             stored = read_json(self.path / RUN_RECORD)
             check_format(self.path / RUN_RECORD, stored)
             if CARD in present or CHECKPOINT in present:
-                self._refuse_other(stored, record, finished=CARD in present)
+                self.refuse_other(stored, record, finished=CARD in present)
                 return "finished" if CARD in present else "resume"
         elif present:
             raise UserError(f"{self.path} already holds {present[0]}. {_WAY_OUT}")
@@ -86,7 +86,7 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in read_text(self.path / METRICS).splitlines()]
 
-    def _refuse_other(self, stored: dict[str, Any], asked: dict[str, Any], finished: bool) -> None:
+    def refuse_other(self, stored: dict[str, Any], asked: dict[str, Any], finished: bool) -> None:
         old, new = flatten(stored["settings"]), flatten(asked["settings"])
         # Only shared keys are compared, so that a later release may add settings.
         changes = [f"{key} was {old[key]}" for key in old if new.get(key, old[key]) != old[key]]

@@ -25,7 +25,7 @@ class TrainSettings(Settings):
     """Everything that decides a run's result, apart from its data. None means "choose for me"."""
 
     method: str = Field("erm", description="a method, with any parts joined by +")
-    backbone: str = Field(DEFAULT_BACKBONE, description="a timm name")
+    backbone: str = Field(DEFAULT_BACKBONE, description="a timm or Hugging Face name")
     weights: str = Field(PRETRAINED, description="pretrained, none, or a safetensors file")
     size: int | None = Field(None, ge=16, le=2048, description="pixels; the backbone's own")
     deep_pixels: Literal["stretch"] | tuple[float, float] = Field(
@@ -55,6 +55,8 @@ class TrainSettings(Settings):
     keep_orientation: bool = Field(False, description="orientation carries the label")
     balance: bool = Field(False, description="draw classes equally; select by balanced accuracy")
     validation: float = Field(0.1, ge=0, lt=1, description="share of the source held out")
+    limit: int | None = Field(None, ge=2, description="most training images, even over the classes")
+    validation_limit: int | None = Field(None, ge=1, description="likewise for those held out")
     select: Literal["validation", "augmented", "last"] = Field(
         "validation", description="which epoch's model is kept"
     )

@@ -1,11 +1,15 @@
-"""Finding a model's training images again."""
+"""Which of a source's images a run uses, and finding them again."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, load_images, split_validation
+from anyshift.data.sampling import balanced_sample
 from anyshift.models.bundle import Model
 
 
@@ -15,6 +19,24 @@ def source_paths(data: Any) -> list[str]:
     if all(isinstance(source, str | PathLike) and Path(source).exists() for source in sources):
         return [str(Path(source).absolute()) for source in sources]
     return []
+
+
+def split_source(images: ImageSet, settings: Mapping[str, Any]) -> tuple[ImageSet, ImageSet]:
+    """The images that a run with these settings trains on, and those that it holds out."""
+    seed = settings["seed"]
+    training, validation = split_validation(images, settings["validation"], seed)
+    return (
+        balanced_sample(training, settings.get("limit"), seed),
+        balanced_sample(validation, settings.get("validation_limit"), seed),
+    )
+
+
+def require_classes(images: ImageSet) -> None:
+    if len(np.unique(images.labels)) < 2:
+        raise UserError(
+            f"{images.name}: training needs images of at least two classes, "
+            f"and found only '{images.classes[images.labels[0]]}'."
+        )
 
 
 def training_split(model: Model) -> tuple[ImageSet, ImageSet] | None:
@@ -28,6 +50,5 @@ def training_split(model: Model) -> tuple[ImageSet, ImageSet] | None:
         return None
     if images.fingerprint != data["fingerprint"]:
         return None
-    settings = model.info["settings"]
-    split = split_validation(images, settings["validation"], settings["seed"])
+    split = split_source(images, model.info["settings"])
     return split if split[1].fingerprint == data["validation_fingerprint"] else None

@@ -18,7 +18,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.progress import duration
 from anyshift.core.seeds import derive_seed
 from anyshift.core.settings import merge, read_toml, validate
-from anyshift.data import Decoding, ImageSet, load_images, split_validation
+from anyshift.data import Decoding, ImageSet, load_images
 from anyshift.methods.base import Task, replaying
 from anyshift.methods.learner import Learner, components
 from anyshift.models.backbone import Backbone
@@ -35,7 +35,7 @@ from anyshift.training.feed import Feed, known_groups
 from anyshift.training.loop import Loop
 from anyshift.training.run_folder import EXAMPLES, RunFolder
 from anyshift.training.settings import TrainSettings, parse_settings, resolve
-from anyshift.training.sources import source_paths
+from anyshift.training.sources import require_classes, source_paths, split_source
 from anyshift.training.team import Team, join
 from anyshift.training.tensorboard import tensorboard_logger
 
@@ -81,7 +81,7 @@ def train(
         training, validation = _split(images, asked, team)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
-        record = _record(resolved, data, images, validation)
+        record = _record(resolved, data, images, training, validation)
 
         def claim() -> str:
             stack.enter_context(folder.locked())
@@ -124,7 +124,7 @@ def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) 
     backbone = create_backbone(source, settings.size, settings.weights)
     if settings.freeze and not backbone.spec.staged:
         raise UserError(f"{backbone.spec.name} cannot be cut into stages, so none can be frozen.")
-    if settings.rescale and settings.weights != SCRATCH:
+    if settings.rescale and settings.weights != SCRATCH and backbone.norm == "batch":
         backbone = rescale_kernels(backbone)
     backbone.freeze(settings.freeze)
     return backbone
@@ -140,12 +140,8 @@ def _check_fit(settings: TrainSettings, backbone: Backbone, team: Team) -> None:
 
 
 def _split(images: ImageSet, settings: TrainSettings, team: Team) -> tuple[ImageSet, ImageSet]:
-    if len(np.unique(images.labels)) < 2:
-        raise UserError(
-            f"{images.name}: training needs images of at least two classes, "
-            f"and found only '{images.classes[images.labels[0]]}'."
-        )
-    training, validation = split_validation(images, settings.validation, settings.seed)
+    require_classes(images)
+    training, validation = split_source(images, settings.to_dict())
     if min(settings.batch_size, len(training)) < 2 * team.size:
         raise UserError(f"{team.size} processes need batches of at least {2 * team.size} images.")
     return training, validation
@@ -168,6 +164,7 @@ def _new_learner(
         groups=known_groups(images),
         keep_colour=settings.keep_colour,
         keep_orientation=settings.keep_orientation,
+        names=images.classes,
     )
     torch.manual_seed(derive_seed(settings.seed, "learner"))
     return Learner(settings.method, backbone, task, settings.components)
@@ -184,7 +181,7 @@ def _recalibrated(backbone: Backbone, settings: TrainSettings, images: ImageSet)
 
 
 def _record(
-    settings: TrainSettings, data: Any, images: ImageSet, validation: ImageSet
+    settings: TrainSettings, data: Any, images: ImageSet, training: ImageSet, validation: ImageSet
 ) -> dict[str, Any]:
     record = {
         "settings": settings.to_dict(),
@@ -192,7 +189,7 @@ def _record(
             "name": images.name,
             "sources": source_paths(data),
             "fingerprint": images.fingerprint,
-            "training_images": len(images) - len(validation),
+            "training_images": len(training),
             "validation_images": len(validation),
             "validation_fingerprint": validation.fingerprint,
             "skipped": len(images.skipped),

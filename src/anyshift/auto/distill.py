@@ -1,0 +1,133 @@
+"""Teaching a small, fast student from a robust model."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from anyshift.auto.symmetry import symmetries
+from anyshift.core.errors import UserError
+from anyshift.core.logs import each_message_once
+from anyshift.core.settings import merge
+from anyshift.data import Decoding, ImageSet, concatenate, load_images
+from anyshift.data.loading import load_parts
+from anyshift.data.names import some
+from anyshift.data.sampling import balanced_sample, content_order
+from anyshift.evaluation.inference import Run, open_adapter, open_model, run_stream
+from anyshift.models.bundle import Model, load
+from anyshift.models.zoo import DEFAULT_BACKBONE, describe
+from anyshift.shifts.streams import stream_order
+from anyshift.training.settings import parse_settings
+from anyshift.training.sources import source_paths
+from anyshift.training.train import train
+
+log = logging.getLogger(__name__)
+
+STUDENT = {
+    "method": "erm",
+    "epochs": 15,
+    "batch_size": 32,
+    "schedule": "cosine",
+    "select": "last",
+    "validation": 0.05,
+}
+STUDENT_SIZE = 112
+SOURCE_SHARE, SOURCE_A_CLASS = 0.25, 30  # source images: of the field's number, or at least these
+
+
+def distill(
+    run: Run,
+    *images: Any,
+    out: str | PathLike[str],
+    backbone: str = DEFAULT_BACKBONE,
+    adapt: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "auto",
+    strict: bool = False,
+    overwrite: bool = False,
+    **keywords: Any,
+) -> Model:
+    """Train `backbone` on `images` as the model `run` labels them, and on that model's source.
+
+    The teacher adapts to each of `images` on its own. Labels that they carry are not used.
+    `settings` and keywords are those of `train`, for the student.
+    """
+    if not images:
+        raise UserError("Name at least one source of images.")
+    if not isinstance(run, Model) and Path(out).exists() and Path(out).samefile(run):
+        raise UserError(f"{out} holds the teacher, which would be lost. Name another --out.")
+    teacher = open_model(run)
+    known = teacher.info.get("settings", {})
+    kept = {k: known[k] for k in ("keep_colour", "keep_orientation", "deep_pixels") if k in known}
+    size = min(STUDENT_SIZE, teacher.decoding.size)
+    values = merge(STUDENT, kept, {"backbone": backbone, "size": size}, settings or {}, keywords)
+    asked = parse_settings(values)
+    decoding = Decoding(size=describe(backbone, asked.size).size, deep_pixels=asked.deep_pixels)
+
+    with each_message_once():
+        field = _taught(teacher, list(images), decoding, adapt, device, strict)
+        source = _source(teacher, decoding, len(field), asked.seed)
+    lessons = field
+    if source is not None:  # an image of the source that is given again keeps its true label
+        again = np.isin(field.records["digest"], source.records["digest"])
+        lessons = concatenate([source, field.subset(~again)])
+    lessons = lessons.replace(name="lessons", columns={})
+    if unseen := sorted(set(teacher.classes) - {lessons.classes[i] for i in set(lessons.labels)}):
+        log.warning(f"The student will see no image of these classes: {some(unseen)}.")
+    values = merge({"augment.flip": symmetries(lessons, asked.seed)[0]}, values)
+
+    student = train(lessons, out, settings=values, device=device, overwrite=overwrite)
+    record = {
+        "teacher": teacher.classifier.backbone.spec.name,
+        "model_labelled_images": len(lessons) - len(source or ()),
+        "source_images": len(source or ()),
+    }
+    if student.info.get("distilled") != record:
+        dataclasses.replace(student, info=student.info | {"distilled": record}).save(out)
+    log.info("The student's validation score is mostly agreement with its teacher, not accuracy.")
+    return load(out)
+
+
+def _taught(
+    teacher: Model,
+    sources: list[Any],
+    decoding: Decoding,
+    adapt: str | None,
+    device: str,
+    strict: bool,
+) -> ImageSet:
+    """The images at the student's size, with the teacher's labels."""
+    adapter = open_adapter(teacher, adapt, None, device)
+    large, small = (
+        load_parts(sources[0] if len(sources) == 1 else sources, d, "all", teacher.classes, strict)
+        for d in (teacher.decoding, decoding)
+    )
+    parts = []
+    for seen, taught in zip(large, small, strict=True):
+        order = stream_order("shuffled", seen.labels, 0)
+        labels = run_stream(adapter, seen, order, survey=True).argmax(1)
+        if decision := adapter.decision():
+            log.info(f"{seen.name}: {decision}")
+        parts.append(taught.replace(classes=teacher.classes, labels=labels, columns={}))
+    field = concatenate(parts)
+    if field.skipped:
+        log.warning(f"Left out unreadable images: {some(skip.path for skip in field.skipped)}.")
+    if not len(field):
+        raise UserError(f"{field.name}: none of its images can be read.")
+    return field.subset(content_order(field))
+
+
+def _source(teacher: Model, decoding: Decoding, field: int, seed: int) -> ImageSet | None:
+    """Some of the teacher's labelled source: enough to hold the classes, not to swamp the field."""
+    images = None
+    if paths := source_paths(teacher.info.get("data", {}).get("sources", [])):
+        images = load_images(paths[0] if len(paths) == 1 else paths, decoding, role="train")
+    if images is None or images.classes != teacher.classes:
+        log.warning("The teacher's source has moved or changed. To use it, give it as images too.")
+        return None
+    count = max(int(SOURCE_SHARE * field), SOURCE_A_CLASS * len(images.classes))
+    return balanced_sample(images, count, seed).replace(columns={})

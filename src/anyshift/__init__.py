@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from anyshift.auto.entry import train
     from anyshift.data import inspect
     from anyshift.demos.digits import demo
+    from anyshift.deploy.exporting import Export, export
+    from anyshift.deploy.serving import serve
     from anyshift.evaluation.evaluate import Evaluation, evaluate
     from anyshift.evaluation.predict import Prediction, predict
     from anyshift.models.bundle import Model, load
@@ -23,15 +25,18 @@ if TYPE_CHECKING:
 # Imported on first use, so that `anyshift --help` does not wait for torch.
 _HOMES = {
     "Evaluation": "evaluation.evaluate",
+    "Export": "deploy.exporting",
     "Model": "models.bundle",
     "Prediction": "evaluation.predict",
     "demo": "demos.digits",
     "distill": "auto.distill",
     "evaluate": "evaluation.evaluate",
+    "export": "deploy.exporting",
     "fetch": "shifts.benchmarks",
     "inspect": "data",
     "load": "models.bundle",
     "predict": "evaluation.predict",
+    "serve": "deploy.serving",
     "study": "studies",
     "train": "auto.entry",
     "write_report": "report",
@@ -40,6 +45,7 @@ _HOMES = {
 __all__ = [
     "AnyshiftError",
     "Evaluation",
+    "Export",
     "Model",
     "Prediction",
     "TrainingError",
@@ -47,10 +53,12 @@ __all__ = [
     "demo",
     "distill",
     "evaluate",
+    "export",
     "fetch",
     "inspect",
     "load",
     "predict",
+    "serve",
     "study",
     "train",
     "write_report",

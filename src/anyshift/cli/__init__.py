@@ -15,12 +15,14 @@ from anyshift.cli import cache
 from anyshift.cli.demo import demo
 from anyshift.cli.distill import distill
 from anyshift.cli.evaluate import evaluate
+from anyshift.cli.export import export
 from anyshift.cli.fetch import fetch
 from anyshift.cli.inspect import inspect
 from anyshift.cli.listing import list_command
 from anyshift.cli.output import show_messages
 from anyshift.cli.predict import predict
 from anyshift.cli.report import report
+from anyshift.cli.serve import serve
 from anyshift.cli.study import study
 from anyshift.cli.train import train
 from anyshift.core.errors import AnyshiftError, UserError
@@ -32,7 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, inspect, train, evaluate, predict, distill, study, report, fetch):
+for command in (demo, inspect, train, evaluate, predict, distill, study, report, export, serve, fetch):
     app.command()(command)
 app.command("list")(list_command)
 app.add_typer(cache.app, name="cache")

@@ -1,0 +1,40 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from anyshift.cli import options
+from anyshift.cli.output import percent, print_json
+
+
+def export(
+    run: options.Run,
+    out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    int8: Annotated[
+        bool, typer.Option("--int8", help="8-bit weights and arithmetic. Needs --data.")
+    ] = False,
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--data", metavar="DATA", help="Images on which to compare file and model. Repeatable."
+        ),
+    ] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Write one ONNX file, from uint8 images to probabilities."""
+    import anyshift
+
+    result = anyshift.export(run, out, int8=int8, data=data or None)
+    if as_json:
+        return print_json(result.to_dict())
+    print(f"Wrote {result.path} ({result.bytes / 1e6:.1f} MB{', int8' if int8 else ''})")
+    graph = "the graph before quantisation" if int8 else "it"
+    print(
+        f"In ONNX Runtime, {graph} is within {result.difference:.0e} of the model's probabilities"
+    )
+    if result.images:
+        print(f"Same label as the model on {percent(result.agreement)} of {result.images} images")
+    if result.accuracy is not None:
+        print(
+            f"Accuracy {percent(result.accuracy)}; the model's is {percent(result.model_accuracy)}"
+        )

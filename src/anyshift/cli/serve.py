@@ -1,0 +1,41 @@
+from typing import Annotated
+
+import typer
+
+from anyshift.cli import options
+
+
+def serve(
+    run: options.Run,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    token: Annotated[
+        str | None, typer.Option(envvar="ANYSHIFT_TOKEN", help="A secret that clients must send.")
+    ] = None,
+    adapt: options.Adapt = None,
+    pairs: options.AdapterSettings = None,
+    device: options.Device = "auto",
+    max_body_mb: Annotated[float, typer.Option(help="The largest request.")] = 32,
+    max_images: Annotated[int, typer.Option(min=1, help="Files in one request.")] = 128,
+    max_pending: Annotated[int, typer.Option(min=1, help="Requests at once; more get 503.")] = 64,
+    max_streams: Annotated[int, typer.Option(min=1, help="Streams at once.")] = 64,
+    max_stream_mb: Annotated[float, typer.Option(help="The largest state of a stream.")] = 64,
+) -> None:
+    """Answer over HTTP, adapting to each named stream on its own."""
+    import anyshift
+    from anyshift.core.settings import parse_pairs
+
+    anyshift.serve(
+        run,
+        host=host,
+        port=port,
+        token=token,
+        adapt=adapt,
+        adapter_settings=parse_pairs(pairs or []),
+        device=device,
+        max_body_mb=max_body_mb,
+        max_images=max_images,
+        max_pending=max_pending,
+        max_streams=max_streams,
+        max_stream_mb=max_stream_mb,
+    )

@@ -1,0 +1,1 @@
+"""Shipping a model: as an ONNX file, or behind HTTP. Each needs its own extra."""

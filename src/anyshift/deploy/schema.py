@@ -1,0 +1,74 @@
+"""What the server accepts and answers. The descriptions appear in its OpenAPI document."""
+
+from pydantic import BaseModel, Field
+
+from anyshift.core.errors import AnyshiftError
+from anyshift.core.settings import Settings
+from anyshift.data import Decoding
+
+STREAM_NAME = r"\w[\w.:-]{0,63}"
+
+
+class Limits(Settings):
+    max_body_mb: float = Field(32, gt=0, allow_inf_nan=False, description="of one request")
+    max_images: int = Field(128, ge=1, description="in one request")
+    max_pending: int = Field(64, ge=1, description="requests that are waiting or being answered")
+    max_streams: int = Field(64, ge=1, description="that exist at once")
+    max_stream_mb: float = Field(64, gt=0, allow_inf_nan=False, description="of a stream's state")
+
+
+class Refusal(AnyshiftError):
+    """A request that gets this HTTP status, and the message as its `detail`."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class Drift(BaseModel):
+    window: int = Field(description="The number of recent images behind these figures.")
+    confidence: float = Field(description="The unadapted model's mean confidence.")
+    score: float | None = Field(
+        None, description="0: like the source. 1: each image is further out than any source image."
+    )
+    distance: float | None = Field(
+        None, description="To the nearest source image, as a multiple of the source's own."
+    )
+    note: str | None = Field(None, description="Why there is no score.")
+
+
+class StreamStatus(BaseModel):
+    name: str
+    images: int = Field(description="Seen since the stream began or was reset.")
+    bytes: int = Field(description="The size of what it has learnt.")
+    decision: str = Field(description="What the adapter has decided and why, if it decides.")
+    drift: Drift
+
+
+class Answer(BaseModel):
+    name: str | None = Field(description="The uploaded file's name.")
+    label: str | None = None
+    confidence: float | None = None
+    probabilities: dict[str, float] | None = None
+    error: str | None = Field(None, description="Why this file could not be read.")
+
+
+class Answers(BaseModel):
+    predictions: list[Answer] = Field(description="One for each file, in the order sent.")
+    adapter: str = Field(description="The one that answered: `none` without a stream.")
+    stream: StreamStatus | None
+
+
+class ModelInfo(BaseModel):
+    classes: list[str]
+    backbone: str
+    architecture: str
+    decoding: Decoding
+    temperature: float
+    adapter: str = Field(description="The one that streams use.")
+    limits: Limits
+    anyshift: str = Field(description="The server's version.")

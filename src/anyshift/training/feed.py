@@ -11,6 +11,7 @@ from torch import Tensor
 from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
 from anyshift.methods.base import Batch
+from anyshift.methods.learner import component_settings, components
 from anyshift.models.backbone import Backbone
 from anyshift.models.classifier import to_images
 from anyshift.shifts.augment import augment
@@ -32,6 +33,7 @@ class Feed:
         self.images, self.settings, self.backbone = images, settings, backbone
         self.labels = torch.tensor(images.labels)
         self.groups = known_groups(images)
+        self.strata = self._strata()
         # Images that a method added, and for every image the original whose label it has.
         self.added = torch.empty(0, *[images.decoding.size] * 2, 3, dtype=torch.uint8)
         self.origin = torch.arange(len(images))
@@ -62,13 +64,20 @@ class Feed:
         for start in range(0, len(self.origin), batch_size):
             yield self._load(np.arange(start, min(start + batch_size, len(self.origin))), None)
 
+    def _strata(self) -> Tensor | None:
+        """What is drawn evenly: what the method asks for, else the classes under `balance`."""
+        kind = components(self.settings.method)[0]
+        values = component_settings(kind, self.settings.components.get(kind.name, {}))
+        strata = kind.strata(self.labels, self.groups, values)
+        return self.labels if strata is None and self.settings.balance else strata
+
     def _order(self, epoch: int, draw: int) -> np.ndarray:
         rng = np.random.default_rng(derive_seed(self.settings.seed, "order", epoch, draw))
-        labels = self.labels[self.origin].numpy()
-        if not self.settings.balance:
-            return rng.permutation(len(labels))
-        weights = 1 / np.bincount(labels)[labels]
-        return rng.choice(len(labels), len(labels), p=weights / weights.sum())
+        if self.strata is None:
+            return rng.permutation(len(self.origin))
+        strata = self.strata[self.origin].numpy()
+        weights = 1 / np.bincount(strata)[strata]
+        return rng.choice(len(strata), len(strata), p=weights / weights.sum())
 
     def _load(self, indices: np.ndarray, generator: torch.Generator | None) -> Batch:
         device, origin = self.backbone.mean.device, self.origin[indices]

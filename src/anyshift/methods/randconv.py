@@ -22,8 +22,8 @@ class RandConvSettings(Settings):
 class RandConv(Part):
     """Pass a batch through one random convolution, which keeps shapes and changes textures.
 
-    Follows the authors' code, without its optional consistency loss: a part leaves the objective
-    to its method. Under `keep_colour`, only the mean of the three channels is changed.
+    Follows the authors' code, whose optional loss is the method `randconv-consistency`. Under
+    `keep_colour`, only the mean of the three channels is changed.
     """
 
     name = "randconv"

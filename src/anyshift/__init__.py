@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anyshift.demos.digits import demo
     from anyshift.deploy.exporting import Export, export
     from anyshift.deploy.serving import serve
+    from anyshift.evaluation.adapt import adapt
     from anyshift.evaluation.evaluate import Evaluation, evaluate
     from anyshift.evaluation.predict import Prediction, predict
     from anyshift.models.bundle import Model, load
@@ -28,6 +29,7 @@ _HOMES = {
     "Export": "deploy.exporting",
     "Model": "models.bundle",
     "Prediction": "evaluation.predict",
+    "adapt": "evaluation.adapt",
     "demo": "demos.digits",
     "distill": "auto.distill",
     "evaluate": "evaluation.evaluate",
@@ -50,6 +52,7 @@ __all__ = [
     "Prediction",
     "TrainingError",
     "UserError",
+    "adapt",
     "demo",
     "distill",
     "evaluate",

@@ -12,6 +12,7 @@ from typing import Annotated
 import typer
 
 from anyshift.cli import cache
+from anyshift.cli.adapt import adapt
 from anyshift.cli.demo import demo
 from anyshift.cli.distill import distill
 from anyshift.cli.evaluate import evaluate
@@ -34,7 +35,20 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (demo, inspect, train, evaluate, predict, distill, study, report, export, serve, fetch):
+for command in (
+    demo,
+    inspect,
+    train,
+    evaluate,
+    predict,
+    adapt,
+    distill,
+    study,
+    report,
+    export,
+    serve,
+    fetch,
+):
     app.command()(command)
 app.command("list")(list_command)
 app.add_typer(cache.app, name="cache")

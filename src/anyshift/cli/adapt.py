@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from anyshift.cli import options
+
+
+def adapt(
+    run: options.Run,
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGES...", help="Unlabelled images from the field.")
+    ],
+    out: Annotated[Path, Option(metavar="RUN2", help="The folder for the adapted model.")],
+    adapt: Annotated[str, Option(help="A test-time adapter; see `anyshift list`.")] = "auto",
+    pairs: options.AdapterSettings = None,
+    batch_size: options.StreamBatch = 32,
+    seed: options.StreamSeed = 0,
+    device: options.Device = "auto",
+    strict: options.Strict = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the model in RUN2.")] = False,
+) -> None:
+    """Adapt a model to unlabelled images, and save it as an ordinary model."""
+    import anyshift
+    from anyshift.core.settings import parse_pairs
+
+    anyshift.adapt(
+        run,
+        *images,
+        out=out,
+        adapt=adapt,
+        adapter_settings=parse_pairs(pairs or []),
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        strict=strict,
+        overwrite=overwrite,
+    )

@@ -116,3 +116,20 @@ def test_predict_does_not_write_over_its_input(stripes_run, tmp_path):
     (tmp_path / "list.csv").write_text("path\na.png\n")
     with pytest.raises(UserError, match="also an input"):
         anyshift.predict(stripes_run, tmp_path / "list.csv", out=tmp_path / "list.csv")
+
+
+def test_a_target_is_surveyed_unless_it_is_a_stream(
+    command, stripes_run, stripes_folder, monkeypatch
+):
+    seen = []
+    ttbn = ADAPTERS["ttbn"]
+    monkeypatch.setattr(ttbn, "survey", lambda _, batches: seen.append(sum(map(len, batches()))))
+    monkeypatch.setattr(ttbn, "decision", lambda _: f"[saw] {seen}")
+    result = anyshift.evaluate(stripes_run, TARGET, stripes_folder, adapt="ttbn").to_dict()
+    assert result["surveyed"]
+    assert [target["decision"] for target in result["targets"]] == ["[saw] [40]", "[saw] [40, 48]"]
+    seen.clear()
+    arguments = "evaluate", stripes_run, stripes_folder, "--adapt", "ttbn"
+    assert "stripes: [saw] []" in command(*arguments, "--order", "shuffled")[1]
+    assert "seen whole" in command(*arguments)[1]
+    assert not anyshift.evaluate(stripes_run, TARGET, adapt="none").surveyed

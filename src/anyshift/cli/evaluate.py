@@ -22,9 +22,10 @@ def evaluate(
     order: Annotated[
         str | None,
         typer.Option(
-            help="Of each target's stream: shuffled (the default), sorted by class, dirichlet "
+            help="Make each target a stream: shuffled, sorted by class, dirichlet "
             "(runs of a class) or skewed (a subsample, 90% one class). Or one stream of all "
-            "targets: mixed (shuffled together) or continual (in sequence)."
+            "targets: mixed (shuffled together) or continual (in sequence). Without it, the "
+            "adapter may look at a whole target before it answers."
         ),
     ] = None,
     batch_size: options.StreamBatch = 32,
@@ -67,7 +68,8 @@ def evaluate(
 
 def _print(result: "Evaluation") -> None:
     targets = result.targets
-    print(f"Adapter {result.adapter}, {result.order} order, batches of {result.batch_size}\n")
+    feeding = "each target seen whole" if result.surveyed else f"{result.order} order"
+    print(f"Adapter {result.adapter}, {feeding}, batches of {result.batch_size}\n")
     header = ["target", "images", "accuracy", "balanced", "worst group"]
     rows = [
         [t.name, t.images, *map(percent, (t.accuracy, t.balanced_accuracy, t.worst_group_accuracy))]
@@ -78,6 +80,8 @@ def _print(result: "Evaluation") -> None:
     if all(target.worst_group_accuracy is None for target in targets):
         header.pop()
     print_table(header, [row[: len(header)] for row in rows])
+    if decisions := [f"{t.name}: {t.decision}" for t in targets if t.decision]:
+        print("", *decisions, sep="\n")
 
     breakdowns = {"recall": [target.recall for target in targets]}
     for column in dict.fromkeys(column for target in targets for column in target.by):

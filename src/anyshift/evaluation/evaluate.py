@@ -1,8 +1,8 @@
 """Scoring a model on labelled targets."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Fed = tuple[ImageSet, np.ndarray]  # a target and its stream
 Answered = tuple[ImageSet, np.ndarray]  # the images that were fed, and the class given to each
+Answer = Callable[[ImageSet, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Evaluation:
     batch_size: int
     seed: int
     targets: list[TargetScore]
+    surveyed: bool = False  # the adapter saw each whole target before it answered
 
     @property
     def accuracy(self) -> float:
@@ -61,13 +63,14 @@ def evaluate(
 ) -> Evaluation:
     """Score a model on each target, any labelled source.
 
-    Each target is a stream with a fresh adapter, in the `order` `shuffled`, `sorted`, `dirichlet`
-    or `skewed`, which feeds and scores a subsample. `mixed` and `continual` make one stream of all.
+    Each target gets a fresh adapter, which may survey all of its images first. With an `order` it
+    is a stream, of which the adapter sees only the past: `shuffled`, `sorted`, `dirichlet`, or
+    `skewed`, which feeds and scores a subsample. `mixed` and `continual` make one stream of all.
     `corrupt`, such as `["fog:3", "snow"]`, scores corrupted copies of each target in its place.
     """
     if not targets:
         raise UserError("Name at least one labelled set to evaluate on.")
-    order = order or "shuffled"
+    survey, order = not order, order or "shuffled"
     check_order(order)
     model = open_model(run)
     adapter = open_adapter(model, adapt, adapter_settings, device)
@@ -86,16 +89,25 @@ def evaluate(
             for name, level in corruptions:
                 yield corrupt_set(images, name, level, seed, Path(frost) if frost else None), stream
 
+    def answer(images: ImageSet, stream: np.ndarray) -> np.ndarray:
+        return run_stream(
+            adapter, images, stream, batch_size, survey=survey, temperature=model.temperature
+        ).argmax(1)
+
     if order in JOINT_ORDERS:
-        answers = _together(adapter, [images for images, _ in variants()], order, batch_size, seed)
+        answers = _together(answer, [images for images, _ in variants()], order, seed)
     else:
-        answers = _one_by_one(adapter, variants(), batch_size)
-    scores = [score(images, model.classes, predicted) for images, predicted in answers]
+        answers = _one_by_one(answer, variants())
+    scores = [  # each stream is fed only when its answers are asked for
+        replace(score(images, model.classes, predicted), decision=adapter.decision())
+        for images, predicted in answers
+    ]
     for clean, first in zip(sets, scores[:: len(corruptions) or 1], strict=True):
         if unknown := first.unknown_classes:
             names = ", ".join(f"'{name}' ({count})" for name, count in unknown.items())
             log.warning(f"{clean.name}: left out images of classes that the model lacks: {names}")
-    return Evaluation(adapter.name, order, batch_size, seed, scores)
+    surveyed = survey and type(adapter).survey is not Adapter.survey
+    return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed)
 
 
 def _stream(images: ImageSet, classes: Sequence[str], order: str, seed: int) -> np.ndarray:
@@ -106,19 +118,17 @@ def _stream(images: ImageSet, classes: Sequence[str], order: str, seed: int) -> 
         raise UserError(f"{images.name}: {error}") from None
 
 
-def _one_by_one(adapter: Adapter, targets: Iterable[Fed], batch_size: int) -> Iterator[Answered]:
+def _one_by_one(answer: Answer, targets: Iterable[Fed]) -> Iterator[Answered]:
     for images, stream in targets:
         if len(stream) < len(images):
             fed, stream = np.unique(stream, return_inverse=True)
             images = images.subset(fed).replace(skipped=images.skipped)
-        yield images, run_stream(adapter, images, stream, batch_size).argmax(1)
+        yield images, answer(images, stream)
 
 
-def _together(
-    adapter: Adapter, targets: list[ImageSet], order: str, batch_size: int, seed: int
-) -> Iterator[Answered]:
+def _together(answer: Answer, targets: list[ImageSet], order: str, seed: int) -> Iterator[Answered]:
     stream = joint_order(order, [images.labels for images in targets], seed)
     whole = concatenate(targets).replace(name=order)
-    predicted = run_stream(adapter, whole, stream, batch_size).argmax(1)
+    predicted = answer(whole, stream)
     ends = np.cumsum([len(images) for images in targets])
     return zip(targets, np.split(predicted, ends[:-1]), strict=True)

@@ -9,6 +9,7 @@ import numpy as np
 
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, match_classes
+from anyshift.data.names import some
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class TargetScore:
     worst_group_accuracy: float | None
     unknown_classes: dict[str, int]  # images left out because the model lacks their class
     skipped: list[dict[str, str]]  # unreadable files
+    decision: str = ""  # the adapter's, at the end of the stream
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -34,8 +36,8 @@ def true_labels(images: ImageSet, classes: Sequence[str]) -> np.ndarray:
     labels = np.append(match_classes(images.classes, classes), -1)[images.labels]
     if not (labels >= 0).any():
         raise UserError(
-            f"{images.name}: none of its classes ({_some(images.classes)}) "
-            f"is one of the model's ({_some(classes)})."
+            f"{images.name}: none of its classes ({some(images.classes, 8)}) "
+            f"is one of the model's ({some(classes, 8)})."
         )
     return labels
 
@@ -72,7 +74,3 @@ def _means(right: np.ndarray, keys: np.ndarray) -> dict[Any, float]:
     means = np.bincount(index, right) / np.bincount(index)
     # An empty cell of a manifest is no group.
     return {k: v for k, v in zip(values.tolist(), means.tolist(), strict=True) if k != ""}
-
-
-def _some(names: Sequence[str], limit: int = 8) -> str:
-    return ", ".join(names[:limit]) + (", …" if len(names) > limit else "")

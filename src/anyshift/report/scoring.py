@@ -67,7 +67,9 @@ class Scored:
 def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring) -> Scored:
     labels = true_labels(images, model.classes)
     order = stream_order("shuffled", labels, scoring.seed)
-    probabilities = run_stream(adapter, images, order, scoring.batch_size)
+    probabilities = run_stream(
+        adapter, images, order, scoring.batch_size, temperature=model.temperature
+    )
     answers, confidence = probabilities.argmax(1), probabilities.max(1)
     known, right = labels >= 0, answers == labels
     sure = known & (confidence >= SURE)

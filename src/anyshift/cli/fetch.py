@@ -1,10 +1,12 @@
 """`anyshift fetch`: get a benchmark's images."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from anyshift.cli import options
+from anyshift.cli.output import print_json
 
 
 def fetch(
@@ -16,14 +18,14 @@ def fetch(
         str | None,
         typer.Option("--from", help="A mirror's address, or an archive that you downloaded."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    json: options.Json = False,
 ) -> None:
     """Download a benchmark's images, or find them, and check their counts."""
     from anyshift.shifts import benchmarks
 
     found = benchmarks.fetch(name, data, source)
-    if as_json:
-        print(json.dumps(vars(found) | {"folder": str(found.folder)}))
+    if json:
+        print_json(vars(found) | {"folder": str(found.folder)})
         return
     counts = ", ".join(f"{part} {count:,}" for part, count in found.counts.items())
     print(f"{found.name} is in {found.folder}")

@@ -54,7 +54,9 @@ def test_a_result_is_what_train_and_evaluate_give(run, root, tmp_path):
     [result] = read_runs(tmp_path / "out")
 
     images = root / "pacs/images"
-    model = anyshift.train(images / "photo", tmp_path / "alone", settings=settings, seed=3)
+    model = anyshift.train(
+        images / "photo", tmp_path / "alone", settings=settings, method="erm", seed=3
+    )
     ours, theirs = (f / "model.safetensors" for f in (result.folder, tmp_path / "alone"))
     assert ours.read_bytes() == theirs.read_bytes()
     assert result.accuracy["none"][VALIDATION] == model.info["validation"]["accuracy"]
@@ -63,6 +65,15 @@ def test_a_result_is_what_train_and_evaluate_give(run, root, tmp_path):
     options = {"adapter_settings": {"momentum": 0.5}, "order": "sorted", "batch_size": 5, "seed": 3}
     scores = anyshift.evaluate(model, *targets, adapt="ttbn", **options).targets
     assert list(result.accuracy["ttbn"].values()) == [score.accuracy for score in scores]
+
+
+def test_a_limited_run_is_what_train_gives(run, root, tmp_path):
+    settings = TINY | {"validation": 0.4, "limit": 9, "validation_limit": 3}
+    assert run(file={"settings": settings}).failed == {}
+    [result] = read_runs(tmp_path / "out")
+    anyshift.train(root / "pacs/images/photo", tmp_path / "alone", settings=settings, method="erm")
+    ours, theirs = (f / "model.safetensors" for f in (result.folder, tmp_path / "alone"))
+    assert ours.read_bytes() == theirs.read_bytes()
 
 
 def test_nothing_is_repeated(run, work):

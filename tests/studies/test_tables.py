@@ -107,3 +107,13 @@ def test_names_stay_text_in_markdown_and_latex():
     ]
     name = r"\textless{}b\textgreater{}\textbar{}a\_b {*}c{*} {[}x](y) 5\%"
     assert name + r" & 1.0 $\pm$ 0.1$^\dagger$ \\" in latex(table).splitlines()
+
+
+def test_a_gain_over_another_adapter_says_so():
+    plan, results = made_up({"erm": ERM, "new": NEW})
+    assert not any("adapter's" in note for note in plan_tables(plan, results)[0].notes)
+    section = plan.sections[0]
+    section.rows[1].adapters[:] = ["ttbn"]
+    section.tests["s"]["ttbn"] = section.tests["s"]["none"]
+    note = "These gains include the adapter's, as they are over erm with none: new with ttbn."
+    assert note in plan_tables(plan, results)[0].notes

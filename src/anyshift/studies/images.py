@@ -1,5 +1,6 @@
 """The images of a job: named when the study is planned, and loaded where the job runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from anyshift.core.errors import UserError
-from anyshift.data import Decoding, ImageSet, split_validation
+from anyshift.data import Decoding, ImageSet
 from anyshift.shifts.benchmarks import BENCHMARKS, Task
 from anyshift.studies.protocols import describe_tasks, digest
 from anyshift.studies.results import SOURCE
+from anyshift.training.sources import split_source
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,12 @@ class Loader:
         return task.target(images.part, decoding, images.limit)
 
 
-def with_split(source: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ...]:
+def with_split(source: ImageSet, settings: Mapping[str, Any]) -> tuple[ImageSet, ...]:
     """The source with its split marked, so that training draws none; then both of its parts."""
     numbered = source.replace(columns={**source.columns, "(row)": np.arange(len(source))})
-    parts = split_validation(numbered, fraction, seed)
+    parts = split_source(numbered, settings)
     training, held_out = (part.columns["(row)"].astype(int) for part in parts)
-    splits = np.full(len(source), "test", dtype=object)
+    splits = np.full(len(source), "test", dtype=object)  # which training leaves out
     splits[training], splits[held_out] = "train", "val"
     marked = source.replace(columns={**source.columns, "split": splits})
     return marked, source.subset(training), source.subset(held_out)

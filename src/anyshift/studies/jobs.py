@@ -188,7 +188,7 @@ class _Work:
     def train(self) -> None:
         job, settings = self.job, self.job.settings
         source = self.loader.load(job.source, job.decoding)
-        source, training, held_out = with_split(source, settings["validation"], job.seed)
+        source, training, held_out = with_split(source, settings)
         if job.trained:
             self.model: Model = load(job.run)
         else:

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import json
 import re
 import secrets
 from importlib.metadata import version
@@ -36,25 +35,13 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
 }
 
 
-class _AsciiResponse(JSONResponse):
-    """A class named after a folder that is not UTF-8 can only be written escaped."""
-
-    def render(self, content: Any) -> bytes:
-        return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()
-
-
 def create_app(streams: Streams, token: str | None = None) -> FastAPI:
-    app = FastAPI(
-        title="anyshift",
-        version=version("anyshift"),
-        redoc_url=None,
-        default_response_class=_AsciiResponse,
-    )
+    app = FastAPI(title="anyshift", version=version("anyshift"), redoc_url=None)
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, error: Refusal) -> JSONResponse:
-        return _AsciiResponse({"detail": str(error)}, error.status, _HEADERS.get(error.status))
+        return JSONResponse({"detail": str(error)}, error.status, _HEADERS.get(error.status))
 
     @app.get("/", include_in_schema=False)
     async def home() -> HTMLResponse:

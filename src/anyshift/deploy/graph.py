@@ -38,7 +38,9 @@ class Pipeline(nn.Module):
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.classifier.backbone.normalize(images.permute(0, 3, 1, 2).float() / 255)
+        # Contiguous, or pooling a channels-last map is exported as index arithmetic.
+        x = images.permute(0, 3, 1, 2).contiguous().float() / 255
+        x = self.classifier.backbone.normalize(x)
         return torch.softmax(self.classifier(x) / self.temperature, dim=1)
 
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:

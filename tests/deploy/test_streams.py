@@ -1,0 +1,109 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+
+from anyshift.adapters import ADAPTERS, create_adapter
+from anyshift.deploy import streams as module
+from anyshift.deploy.drift import Gauge
+from anyshift.deploy.schema import Limits, Refusal
+from anyshift.deploy.streams import Streams
+from anyshift.evaluation.inference import to_probabilities
+from anyshift.models.backbone import Backbone, cache_features
+from anyshift.models.reference import Reference
+from tests.deploy.models import answers, noise, tiny_model, tiny_vit
+
+ON_TOKENS = [name for name in ADAPTERS if not ADAPTERS[name].needs.unmet(tiny_vit())]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [(name, "linear") for name in ADAPTERS] + [(name, "probe") for name in ON_TOKENS],
+)
+def test_interleaved_streams_answer_as_adapters_of_their_own_do(name, architecture):
+    model = tiny_model("probe", tiny_vit) if architecture == "probe" else tiny_model()
+    model = dataclasses.replace(model, temperature=0.5)
+    own = {camera: create_adapter(name, model.classifier) for camera in ("dark", "bright")}
+    plain, streams = answers(model, noise(3)), Streams(model, name, device="cpu")
+    for turn in range(6):
+        if turn == 4:
+            streams.reset("dark")
+            own["dark"].reset()
+        for camera, low in (("dark", 0), ("bright", 180)):
+            pixels = noise(16, turn, low, low + 70)
+            expected = to_probabilities(own[camera].predict(model.classifier.prepare(pixels)), 0.5)
+            assert streams.predict(pixels, camera) == pytest.approx(expected, abs=1e-4)
+        assert streams.predict(noise(3)) == pytest.approx(plain, abs=1e-6)
+    assert [(s.name, s.images) for s in streams.statuses()] == [("bright", 96), ("dark", 32)]
+
+
+def test_a_frozen_encoder_is_passed_once_and_never_copied_or_cached(tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHIFT_CACHE", str(tmp_path))
+    model, passes, encode = tiny_model("probe", tiny_vit), [], Backbone.encode
+    cache_features(model.classifier)
+    streams = Streams(model, "t3a", device="cpu")
+    monkeypatch.setattr(Backbone, "encode", lambda self, x: passes.append(self) or encode(self, x))
+    streams.predict(noise(4), "a")
+    assert passes == [model.classifier.backbone] and not list(tmp_path.iterdir())
+    assert streams.status("a").bytes == (3 + 4) * (16 * 4 + 8 + 4)  # supports, labels, entropies
+
+
+def test_a_full_stream_refuses_more_and_stays_as_it_was():
+    streams = Streams(tiny_model(), "t3a", {"supports": None}, "cpu", Limits(max_stream_mb=0.001))
+    streams.predict(noise(4), "a")
+    streams.predict(noise(4), "twin")
+    with pytest.raises(Refusal, match="outgrow"):
+        streams.predict(noise(40), "a")
+    assert streams.status("a").images == 4
+    assert np.array_equal(streams.predict(noise(2, 1), "a"), streams.predict(noise(2, 1), "twin"))
+
+
+def test_only_an_idle_stream_makes_room_for_a_new_one(monkeypatch):
+    streams = Streams(tiny_model(), limits=Limits(max_streams=2))
+    for name in "aba":
+        streams.predict(noise(1), name)
+    with pytest.raises(Refusal, match="All 2 streams are in use"):
+        streams.predict(noise(1), "c")
+    monkeypatch.setattr(module, "IDLE_SECONDS", 0)
+    streams.predict(noise(1), "c")
+    assert [status.name for status in streams.statuses()] == ["a", "c"]
+
+
+def test_drift_follows_the_recent_images_whatever_the_adapter_does():
+    streams = Streams(tiny_model(), "ttbn")
+    streams.predict(noise(300, 1), "camera")
+    alike = streams.status("camera").drift
+    assert alike.window == 256 and alike.score < 0.15
+    assert alike.distance == pytest.approx(1, abs=0.15)
+    streams.predict(noise(256, 2, high=60), "camera")
+    unadapted = Streams(tiny_model(), "none")
+    unadapted.predict(noise(256, 2, high=60), "camera")
+    assert streams.status("camera").drift == unadapted.status("camera").drift != alike
+
+
+def test_drift_is_measured_to_the_nearest_source_image():
+    def on_circle(degrees):
+        angles = torch.tensor(degrees).deg2rad()
+        return 3 * torch.stack([angles.cos(), angles.sin()], 1)
+
+    def drift(*degrees):
+        return gauge.drift(gauge.read(on_circle(degrees), np.ones((len(degrees), 1))))
+
+    model = tiny_model()
+    source = [*range(0, 50, 10), *range(100, 200, 20), 0]  # neighbours at 10° and 20°, and a twin
+    model.classifier.reference = Reference(on_circle(source), torch.zeros(11))
+    gauge, usual = Gauge(model), (np.sin(np.pi / 36) + np.sin(np.pi / 18)) / 2
+    assert drift(5, 6).score == 0  # one class alone is no drift
+    assert drift(55, 70).score == 0.5  # 15° is beyond half of the source, and 30° beyond all
+    assert (drift(240).score, drift(240).distance) == (1, pytest.approx(0.5 / usual, 1e-4))
+
+
+def test_a_model_without_a_reference_reports_its_confidence():
+    model = tiny_model()
+    model.classifier.reference = None
+    streams = Streams(model)
+    probabilities = streams.predict(noise(5), "camera")
+    drift = streams.status("camera").drift
+    assert (drift.score, drift.distance) == (None, None) and "too few source images" in drift.note
+    assert drift.confidence == pytest.approx(probabilities.max(1).mean())

@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import pytest
@@ -83,11 +82,15 @@ def test_an_adapter_that_cannot_be_frozen_is_refused_first(stripes_run, tmp_path
     assert not (tmp_path / "new").exists()
 
 
-def test_the_command_adapts_with_auto(command, stripes_run, stripes_folder, tmp_path):
-    arguments = "adapt", stripes_run, stripes_folder, "--out", tmp_path / "new"
+def test_the_command(command, stripes_run, stripes_folder, tmp_path):
+    arguments = "adapt", stripes_run, stripes_folder, "--out", tmp_path / "new", "--adapt", "ttbn"
     assert command(*arguments)[:2] == (0, "")
-    [record] = json.loads((tmp_path / "new/model.json").read_text())["info"]["adaptations"]
-    assert (record["adapter"], record["data"]["images"]) == ("auto", 48)
     assert command(*arguments)[0] == 2
-    assert command(*arguments, "--overwrite", "--adapt", "ttbn", "--set", "momentum=0.3")[0] == 0
-    assert anyshift.load(tmp_path / "new").info["adaptations"][0]["settings"] == {"momentum": 0.3}
+    assert command(*arguments, "--overwrite", "--set", "momentum=0.3")[0] == 0
+    [record] = anyshift.load(tmp_path / "new").info["adaptations"]
+    assert (record["settings"], record["data"]["images"]) == ({"momentum": 0.3}, 48)
+
+
+def test_the_default_adapter_is_auto(command, stripes_run, stripes_folder, tmp_path):
+    assert command("adapt", stripes_run, stripes_folder, "--out", tmp_path / "new")[0] == 0
+    assert anyshift.load(tmp_path / "new").info["adaptations"][0]["adapter"] == "auto"

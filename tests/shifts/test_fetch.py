@@ -237,7 +237,7 @@ def test_what_cannot_be_fetched(name, message, tmp_path):
 
 def test_the_command_prints_counts(server, tmp_path, capsys, caplog):
     caplog.set_level(logging.INFO)
-    fetch_command("bar", tmp_path, server.url, as_json=True)
+    fetch_command("bar", tmp_path, server.url, json=True)
     printed = json.loads(capsys.readouterr().out)
     assert (printed["counts"], Path(printed["folder"]).parent) == (COUNTS, tmp_path / "bar")
     fetch_command("bar", tmp_path)

@@ -1,7 +1,8 @@
 """The contract of a test-time adapter."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self
 
 import torch
@@ -14,6 +15,13 @@ from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.classifier import Classifier
 
 Batches = Callable[[], Iterable[Tensor]]
+
+
+@contextmanager
+def plain_tensors() -> Iterator[None]:
+    """No gradients, but not the caller's inference mode, in which none could be turned on."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class _RemembersItsStart(type):
@@ -52,8 +60,7 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
         raise NotImplementedError
 
     def predict(self, x: Tensor) -> Tensor:
-        # Out of the caller's inference mode, in which no adapter could turn gradients back on.
-        with torch.inference_mode(False), torch.no_grad():
+        with plain_tensors():
             return self(x.clone() if x.is_inference() else x).detach()
 
     def survey(self, batches: Batches) -> None:
@@ -88,7 +95,8 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
 
     def reset(self) -> None:
         """Forget every image seen."""
-        self.load_state_dict(self._initial)
+        with plain_tensors():
+            self.load_state_dict(self._initial)
 
 
 ADAPTERS: Registry[type[Adapter]] = Registry("adapter", "anyshift.adapters")

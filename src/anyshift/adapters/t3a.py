@@ -1,5 +1,3 @@
-from typing import Any
-
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -7,6 +5,7 @@ from torch.nn import functional as F
 
 from anyshift.adapters.base import ADAPTERS, Adapter
 from anyshift.adapters.entropy import entropy
+from anyshift.adapters.memory import Resizing
 from anyshift.core.settings import Settings
 from anyshift.models.classifier import Classifier
 
@@ -16,7 +15,7 @@ class T3ASettings(Settings):
 
 
 @ADAPTERS.register
-class T3A(Adapter):
+class T3A(Adapter, Resizing):
     """Replaces the head with prototypes of the most confident test features of each class.
 
     Keeping all supports does keep all, as in the paper; the authors' code drops one a class on
@@ -69,10 +68,3 @@ class T3A(Adapter):
         # A product rather than `index_add`, whose sums do not repeat exactly on a GPU.
         members = F.one_hot(self.labels, self.classifier.head.out_features).to(self.supports)
         return F.normalize(members.T @ self.supports)
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # The number of supports is part of the state.
-        for key, buffer in self.named_buffers(recurse=False):
-            if prefix + key in state:
-                setattr(self, key, buffer.new_empty(len(state[prefix + key]), *buffer.shape[1:]))
-        super()._load_from_state_dict(state, prefix, *args)

@@ -1,0 +1,104 @@
+"""The field's statistics at each batch norm, kept beside the source's."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from anyshift.adapters.norms import batch_moments
+from anyshift.models.backbone import batch_norms
+
+SOURCE_IMAGES = 8  # how many field images the source's statistics weigh as much as
+EARLY_SIDE, EARLY_RATIO = 8, 3  # of an early layer's maps: in pixels, and to the smallest maps
+
+
+class Depth(IntEnum):
+    """Which batch norms use the field's statistics."""
+
+    NONE = 0
+    EARLY = 1
+    ALL = 2
+
+
+class FieldStatistics(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.layers: Any = nn.ModuleList(map(_Layer, batch_norms(network).values()))
+
+    def use(self, network: nn.Module, depth: Depth) -> None:
+        """Write the field's statistics into `network` down to `depth`, and the source's below."""
+        for norm, layer, own in self._pairs(network):
+            layer.write(norm, field=own <= depth)
+
+    def compare(self, network: nn.Module, x: Tensor, horizon: float) -> Tensor:
+        """Learn from `x`, and return its logits at each depth as `(image, depth, class)`.
+
+        All that came before counts as at most `horizon` images.
+        """
+        logits = []
+        for depth in Depth:
+            self.use(network, depth)
+            with self._learning(network, depth, horizon):
+                logits.append(network(x))
+        return torch.stack(logits, dim=1)
+
+    @contextmanager
+    def _learning(self, network: nn.Module, depth: Depth, horizon: float) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for norm, layer, own in self._pairs(network):
+                layer.horizon = horizon
+                if depth in (Depth.NONE, own):
+                    hook = layer.learn if depth else layer.measure
+                    hooks.enter_context(norm.register_forward_pre_hook(hook))
+            yield
+
+    def _pairs(self, network: nn.Module) -> Iterator[tuple[Any, "_Layer", Depth]]:
+        """Each batch norm, its statistics, and the least depth that includes it.
+
+        A large map averages over many small patches, so its statistics tell more of style than of
+        class. Maps of one pixel also occur early, in attention blocks, and set no scale.
+        """
+        sides = [float(layer.side) for layer in self.layers]
+        smallest = min((side for side in sides if side > 1), default=1)
+        least = min(max(EARLY_SIDE, EARLY_RATIO * smallest), max(sides))
+        for norm, layer, side in zip(
+            batch_norms(network).values(), self.layers, sides, strict=True
+        ):
+            yield norm, layer, Depth.EARLY if side >= least else Depth.ALL
+
+
+class _Layer(nn.Module):
+    """One batch norm's means and variances, as `(2, channel)`."""
+
+    source: Tensor
+    field: Tensor
+    images: Tensor
+    side: Tensor
+    horizon = 0.0
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.register_buffer("source", torch.stack([norm.running_mean, norm.running_var]))
+        self.register_buffer("field", self.source.clone())
+        self.register_buffer("images", torch.zeros(()))
+        self.register_buffer("side", torch.zeros(()))
+
+    def measure(self, norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        self.side.fill_(inputs[0][0, 0].numel() ** 0.5)
+
+    def learn(self, norm: Any, inputs: tuple[Tensor, ...]) -> None:
+        x = inputs[0].to(self.field.dtype)
+        batch = torch.stack(batch_moments(x, self.field[0]))
+        share = len(x) / float(self.images.clamp_(max=self.horizon).add_(len(x)))
+        between = share * (1 - share) * (batch[0] - self.field[0]).square()
+        self.field.lerp_(batch, share)[1].add_(between)
+        self.write(norm, field=True)
+
+    def write(self, norm: Any, *, field: bool) -> None:
+        trust = float(self.images / (self.images + SOURCE_IMAGES)) if field else 0.0
+        mean, var = self.source.lerp(self.field, trust) if trust else self.source
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(var)

@@ -60,3 +60,13 @@ def command(capsys):
         return stop.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    """The folder of an untrained encoder with a text tower, as text. Do not change it."""
+    from tests.encoders import save_encoder
+
+    folder = tmp_path_factory.mktemp("siglip")
+    save_encoder("siglip", folder)
+    return str(folder)

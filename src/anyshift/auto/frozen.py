@@ -13,7 +13,13 @@ from anyshift.auto.trial import CLEAN, SHIFTED, balanced_accuracy, features_of, 
 from anyshift.core.settings import merge
 from anyshift.data.names import some
 from anyshift.data.sampling import balanced_sample
-from anyshift.methods.heads import choose_penalty, fit_head, out_of_fold, trusted_anchors
+from anyshift.methods.heads import (
+    ANCHORED_PENALTIES,
+    choose_penalty,
+    fit_head,
+    out_of_fold,
+    trusted_anchors,
+)
 from anyshift.models import hub
 from anyshift.models.backbone import Backbone, cache_features
 from anyshift.models.devices import place
@@ -30,7 +36,7 @@ OVERHEAD = 60  # building, reading names and saving take about as long as this m
 FEWEST, FEWEST_A_CLASS = 48, 2  # images, without which an encoder is not worth starting
 FIRST_SHARE, TRIAL_SHARE, MOST_SHARE = 0.1, 0.07, 0.45  # of the budget
 PLENTY_A_CLASS = 40  # for a head with no anchors
-SATURATED, WORTH_MORE = 0.97, 0.005
+SATURATED, WORTH_MORE = 0.97, 0.01
 ENOUGH_ANCHORED, ENOUGH_CLEAN, ENOUGH_SHIFTED = 0.8, 0.9, 0.8
 
 
@@ -106,7 +112,9 @@ class Frozen:
         while True:
             fit = self.fit
             starved = fit.anchors is None and fit.images < PLENTY_A_CLASS * self.classes
-            if not starved and (fit.clean >= SATURATED or gain < WORTH_MORE):
+            # Under the strongest pull the names do the work, and more images would change little.
+            named = fit.anchors is not None and fit.penalty == max(ANCHORED_PENALTIES)
+            if named or (not starved and (fit.clean >= SATURATED or gain < WORTH_MORE)):
                 return
             wanted = min(2 * fit.images, int(self.rate * self.request.clock.seconds * share))
             count = self.request.plan.decide(

@@ -11,7 +11,7 @@ from anyshift.data import ImageSet
 from anyshift.data.sampling import balanced_sample
 from anyshift.models.classifier import to_images
 
-IMAGES, SIDE = 600, 16
+IMAGES, FEWEST, SIDE = 600, 60, 16
 TELLING = 0.58  # a test this accurate sees a difference; 0.5 is chance
 
 
@@ -38,4 +38,4 @@ def _looks_alike(images: Tensor, labels: Tensor, change: Callable[[Tensor], Tens
     nearest = [(plain @ x.T).masked_fill(~others, -2).amax(1) for x in (plain, changed)]
     share = ((nearest[0] - nearest[1]).sign().mean().item() + 1) / 2
     # Few images prove nothing, and a wrong symmetry costs more than a missed one.
-    return share + 0.5 / math.sqrt(len(labels)) < TELLING
+    return len(labels) >= FEWEST and share + 0.5 / math.sqrt(len(labels)) < TELLING

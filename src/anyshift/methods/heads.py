@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-PENALTIES = (0.01, 0.001, 0.0001)  # strongest first
+PENALTIES = (0.1, 0.01, 0.001, 0.0001)  # strongest first
 ANCHORED_PENALTIES = (1.0, 0.1, 0.01, 0.003)
 ANCHOR_MARGIN = 0.02  # of source accuracy, given up to stay nearer to the names
 FOLDS = 4

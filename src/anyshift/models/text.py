@@ -16,8 +16,8 @@ from anyshift.models.backbone import BackboneSpec
 from anyshift.models.feature_cache import VectorStore
 from anyshift.models.hub_encoders import quiet_transformers
 
-# Averaged. None names a style, since the target's is unknown.
-PROMPTS = ("{}.", "an image of a {}.", "this is a {}.")
+# Averaged, since the target's style and framing are unknown.
+PROMPTS = ("a photo of a {}.", "a drawing of a {}.", "a close-up of a {}.")
 MANY_CLASSES = 50  # beyond which one prompt has to do: each costs a third of an image
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 
@@ -34,7 +34,7 @@ def fetch_text_files(name: str) -> None:
 
 def text_head(spec: BackboneSpec, names: Sequence[str]) -> Tensor:
     """A row for each name: the weights of the encoder's own classifier on unit features."""
-    prompts = PROMPTS if len(names) <= MANY_CLASSES else PROMPTS[1:2]
+    prompts = PROMPTS if len(names) <= MANY_CLASSES else PROMPTS[:1]
     texts = [prompt.format(spoken(name)) for name in names for prompt in prompts]
     path = hub.fetch(spec.name, hub.WEIGHTS).resolve()
     identity = ["text", str(path), path.stat().st_size, path.stat().st_mtime_ns]

@@ -92,7 +92,9 @@ class RunFolder:
         changes = [f"{key} was {old[key]}" for key in old if new.get(key, old[key]) != old[key]]
         if stored["data"]["fingerprint"] != asked["data"]["fingerprint"]:
             changes.append("the images or their labels were different")
-        elif not (finished or changes) and stored["data"][_HELD_OUT] != asked["data"][_HELD_OUT]:
+        elif not (finished or changes) and stored["data"].get(_HELD_OUT) != asked["data"].get(
+            _HELD_OUT
+        ):
             changes.append("other images were held out for validation")
         if changes:
             kind = "a finished" if finished else "an unfinished"

@@ -1,0 +1,115 @@
+"""How good is the default? `python benchmarks/auto.py DATA_ROOT [RUN ...]`.
+
+A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:iai`, or `student`. Without any, all that
+have no result yet are made. `--tables` only prints the tables of docs/results.md.
+
+With `--cpu-clock`, the planner reads this process's CPU time as if it had two idle cores, so one
+thread of a busy machine makes the plans that two cores would. Real times are in auto_time.py.
+"""
+
+import argparse
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from auto_sets import LARGE, PACS, RIVALS_TARGET_LIMIT, Pair, pacs_sample, pairs
+from auto_tables import RESULTS, tables
+from filelock import FileLock
+
+import anyshift
+from anyshift.auto import budget
+from anyshift.core.files import read_json, write_json
+from anyshift.data import ImageSet
+from anyshift.studies.provenance import provenance
+
+TWO_CORES = 1.7  # times as fast as one
+ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",), "iai": ("none",)}
+LESSONS = 600  # unlabelled images of each target that the student sees
+STUDENT_TEST = 1000  # the next ones
+
+
+def answers(model: anyshift.Model, images: ImageSet, adapter: str) -> dict[str, bool]:
+    rows = anyshift.predict(model, images.replace(labels=np.full(len(images), -1)), adapt=adapter)
+    return {r.path: r.label == images.classes[y] for r, y in zip(rows, images.labels, strict=True)}
+
+
+def score(right: dict[str, bool], images: ImageSet) -> dict[str, Any]:
+    hits = np.array([right[path] for path in images.paths])
+    recalls = [hits[images.labels == label].mean() for label in np.unique(images.labels)]
+    return {"right": "".join("01"[int(hit)] for hit in hits), "balanced": float(np.mean(recalls))}
+
+
+def measure(pair: Pair, method: str, out: Path) -> dict[str, Any]:
+    settings = {} if method == "auto" else {"method": method, **pair.rivals}
+    model = anyshift.train(pair.source(), out, settings=settings)
+    scores: dict[str, Any] = {}
+    for adapter in ADAPTERS[method]:
+        for name, load in pair.targets.items():
+            scored = load(model.decoding, pair.limit)
+            # A rival's adapter sees more images than are scored, which TTBN needs to settle.
+            seen = scored if method == "auto" else load(model.decoding, RIVALS_TARGET_LIMIT)
+            scores.setdefault(adapter, {})[name] = score(answers(model, seen, adapter), scored)
+    kept = ("method", "backbone", "size", "epochs", "probe")
+    return {
+        "settings": {k: v for k, v in model.info["settings"].items() if k in kept},
+        "training_images": model.info["data"]["training_images"],
+        "plan": model.info.get("auto"),
+        "scores": scores,
+    }
+
+
+def student(root: Path, runs: Path) -> dict[str, Any]:
+    field = [pacs_sample(root, domain, LARGE, 0, LESSONS) for domain in PACS[1:]]
+    field = [images.replace(labels=np.full(len(images), -1)) for images in field]
+    model = anyshift.distill(runs / "pacs-photo-auto", *field, out=runs / "student")
+    tests = {
+        d: pacs_sample(root, d, model.decoding, LESSONS, LESSONS + STUDENT_TEST) for d in PACS[1:]
+    }
+    scores = {name: score(answers(model, test, "none"), test) for name, test in tests.items()}
+    return {"distilled": model.info["distilled"], "scores": {"none": scores}}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("root", type=Path)
+    parser.add_argument("names", nargs="*", metavar="RUN")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="folder for the models")
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--cpu-clock", action="store_true")
+    parser.add_argument("--tables", action="store_true")
+    given = parser.parse_args()
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("anyshift").setLevel(logging.INFO)
+    if given.cpu_clock:
+        budget.now = lambda: time.process_time() / TWO_CORES
+
+    def stored() -> dict[str, Any]:
+        return read_json(given.results) if given.results.exists() else {}
+
+    known = pairs(given.root)
+    names = [] if given.tables else given.names
+    if not (names or given.tables):
+        names = [f"{n}:{m}" for n in known for m in ADAPTERS if m == "auto" or known[n]().rivals]
+        names = [name for name in [*names, "student"] if name not in stored()]
+    for name in names:
+        pair, _, method = name.partition(":")
+        if name == "student":
+            result = student(given.root, given.runs)
+        else:
+            result = measure(known[pair](), method, given.runs / f"{pair}-{method}")
+        result |= {"cpu_clock": given.cpu_clock, "provenance": provenance("auto")}
+        with FileLock(given.runs / ".results.lock"):
+            write_json(given.results, dict(sorted((stored() | {name: result}).items())))
+        for adapter, targets in result["scores"].items():
+            shares = {
+                t: round(s["right"].count("1") / len(s["right"]), 3) for t, s in targets.items()
+            }
+            print(name, adapter, shares, flush=True)
+    if given.tables:
+        print(tables(stored()))
+
+
+if __name__ == "__main__":
+    main()

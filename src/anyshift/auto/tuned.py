@@ -67,6 +67,7 @@ def tuned_settings(request: Request, images: ImageSet, seconds: float) -> dict[s
         "schedule": "cosine",
         "select": "last",
         "balance": True,
+        "standardise": not s.keep_colour,
         "augment": {"crop": 1, "flip": mirror, "jitter": 0, "hue": 0, "grayscale": 0},
         "camera": {"turn": 180} if turn else {},
     }

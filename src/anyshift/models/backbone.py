@@ -1,5 +1,6 @@
 """A feature extractor seen as a stem, four stages and a pool."""
 
+from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class BackboneSpec(Settings):
     # names never depend on how a later release would cut the same network.
     cuts: tuple[tuple[str, ...], ...] = ()
     staged: bool = True  # False: the network could not be cut, and is all stem
+    standardise: bool = False  # the stem starts with `Standardise`
 
 
 class Stage(nn.Sequential):
@@ -40,6 +42,14 @@ class Stage(nn.Sequential):
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)
+
+
+class Standardise(nn.Module):
+    """Gives each channel of each image a mean of 0 and a spread of 1, which cancels a tint."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x - x.mean((2, 3), keepdim=True)
+        return x / (x.square().mean((2, 3), keepdim=True) + 0.01).sqrt()  # flat images stay flat
 
 
 class Backbone(nn.Module):
@@ -54,6 +64,8 @@ class Backbone(nn.Module):
         super().__init__()
         self.spec = spec
         self.stem, self.stages, self.pool = parts[0], nn.ModuleList(parts[1:5]), parts[5]
+        if spec.standardise:
+            self.stem = Stage(OrderedDict(standardise=Standardise(), **self.stem._modules))
         self.register_buffer("mean", torch.tensor(spec.mean).view(3, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(3, 1, 1), persistent=False)
         with evaluating(self):

@@ -99,6 +99,7 @@ class FeatureCache:
         if state != self._seen:
             spec = encoder.spec
             key = [spec.name, spec.config, spec.size, precision, weights_digest(encoder)]
+            key += ["standardised"] if spec.standardise else []
             self._seen, self._store = state, VectorStore(key, spec.name, spec.size)
         return self._store
 

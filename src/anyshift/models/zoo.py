@@ -41,10 +41,14 @@ def describe(source: str | nn.Module, size: int | None = None) -> BackboneSpec:
 
 
 def create_backbone(
-    source: str | nn.Module = DEFAULT_BACKBONE, size: int | None = None, weights: str = PRETRAINED
+    source: str | nn.Module = DEFAULT_BACKBONE,
+    size: int | None = None,
+    weights: str = PRETRAINED,
+    *,
+    standardise: bool = False,
 ) -> Backbone:
     """A backbone with exactly the weights asked for. The user's own module is copied."""
-    spec = describe(source, size)
+    spec = describe(source, size).model_copy(update={"standardise": standardise})
     if isinstance(source, nn.Module):
         network, probe = copy.deepcopy(source).cpu(), spec.size
     elif spec.library != "timm":

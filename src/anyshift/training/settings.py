@@ -33,6 +33,7 @@ class TrainSettings(Settings):
     )
     rescale: bool = Field(True, description="bring pretrained kernels to a standard size")
     recalibrate: bool = Field(True, description="fit pretrained batch norms to the source first")
+    standardise: bool = Field(False, description="cancel each image's own tint and contrast")
     freeze: int = Field(0, ge=0, le=4, description="lower stages that are not trained")
     seed: int = Field(0, ge=0, description="of the split, the order, and every random draw")
     epochs: int | None = Field(None, ge=1, description="20, or more for a very small set")

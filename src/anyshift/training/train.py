@@ -121,7 +121,9 @@ def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) 
     if module is not None and settings.weights not in (PRETRAINED, SCRATCH):
         raise UserError("Your own module is used with the weights it has; load the file into it.")
     source = settings.backbone if module is None else module
-    backbone = create_backbone(source, settings.size, settings.weights)
+    backbone = create_backbone(
+        source, settings.size, settings.weights, standardise=settings.standardise
+    )
     if settings.freeze and not backbone.spec.staged:
         raise UserError(f"{backbone.spec.name} cannot be cut into stages, so none can be frozen.")
     if settings.rescale and settings.weights != SCRATCH and backbone.norm == "batch":

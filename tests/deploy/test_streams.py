@@ -87,13 +87,15 @@ def test_drift_is_measured_to_the_nearest_source_image():
         angles = torch.tensor(degrees).deg2rad()
         return 3 * torch.stack([angles.cos(), angles.sin()], 1)
 
-    def drift(*degrees):
-        return gauge.drift(gauge.read(on_circle(degrees), np.ones((len(degrees), 1))))
+    def drift(*degrees, times=10):
+        features = on_circle(degrees * times)
+        return gauge.drift(gauge.read(features, np.ones((len(features), 1))))
 
     model = tiny_model()
     source = [*range(0, 50, 10), *range(100, 200, 20), 0]  # neighbours at 10° and 20°, and a twin
     model.classifier.reference = Reference(on_circle(source), torch.zeros(11))
     gauge, usual = Gauge(model), (np.sin(np.pi / 36) + np.sin(np.pi / 18)) / 2
+    assert drift(240, times=9).score is None
     assert drift(5, 6).score == 0  # one class alone is no drift
     assert drift(55, 70).score == 0.5  # 15° is beyond half of the source, and 30° beyond all
     assert (drift(240).score, drift(240).distance) == (1, pytest.approx(0.5 / usual, 1e-4))

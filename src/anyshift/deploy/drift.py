@@ -11,7 +11,7 @@ from torch import Tensor
 from anyshift.deploy.schema import Drift
 from anyshift.models.bundle import Model
 
-FEWEST_IMAGES = 10  # in the reference; the usual distance of fewer is mostly chance
+FEWEST_IMAGES = 10  # in the reference and in the stream; fewer measure mostly chance
 
 
 class Gauge:
@@ -37,6 +37,8 @@ class Gauge:
         if self._source is None:
             note = "This model keeps too few source images to measure from. Watch the confidence."
             return seen.model_copy(update={"note": note})
+        if len(readings) < FEWEST_IMAGES:
+            return seen.model_copy(update={"note": f"Drift needs {FEWEST_IMAGES} images."})
         # The chance that one of these images lies further out than a source image does.
         further = np.searchsorted(self._usual, distances).mean() / len(self._usual)
         ratio = distances.mean() / max(self._usual.mean(), 1e-6)

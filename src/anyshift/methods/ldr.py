@@ -36,7 +36,11 @@ class LDR(Method):
         "Lee, Kim, Lee, Lee and Choo, Learning Debiased Representation via Disentangled Feature "
         "Augmentation, NeurIPS 2021"
     )
+    revision = 2
     single_process = True
+    # At Adam's usual rate, a short run ends before the biased side fits the usual images, so their
+    # weights stay high and the bias is learnt twice.
+    lr_factor = 5.0
     defaults: ClassVar[Mapping[str, Any]] = {
         "optimizer": "adam",
         "decay_at": (0.4, 0.6, 0.8),

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from anyshift.deploy.exporting import Export, export
     from anyshift.deploy.serving import serve
     from anyshift.evaluation.adapt import adapt
+    from anyshift.evaluation.estimate import Estimate, estimate
     from anyshift.evaluation.evaluate import Evaluation, evaluate
     from anyshift.evaluation.predict import Prediction, predict
     from anyshift.models.bundle import Model, load
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `anyshift --help` does not wait for torch.
 _HOMES = {
+    "Estimate": "evaluation.estimate",
     "Evaluation": "evaluation.evaluate",
     "Export": "deploy.exporting",
     "Model": "models.bundle",
@@ -32,6 +34,7 @@ _HOMES = {
     "adapt": "evaluation.adapt",
     "demo": "demos.digits",
     "distill": "auto.distill",
+    "estimate": "evaluation.estimate",
     "evaluate": "evaluation.evaluate",
     "export": "deploy.exporting",
     "fetch": "shifts.benchmarks",
@@ -46,6 +49,7 @@ _HOMES = {
 
 __all__ = [
     "AnyshiftError",
+    "Estimate",
     "Evaluation",
     "Export",
     "Model",
@@ -55,6 +59,7 @@ __all__ = [
     "adapt",
     "demo",
     "distill",
+    "estimate",
     "evaluate",
     "export",
     "fetch",

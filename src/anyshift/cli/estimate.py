@@ -1,0 +1,89 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from anyshift.cli import options
+from anyshift.cli.output import percent, print_json, print_table
+
+if TYPE_CHECKING:
+    from anyshift import Estimate
+
+
+def estimate(
+    run: options.Run,
+    images: Annotated[
+        list[str], typer.Argument(metavar="IMAGES...", help="From the field. No label is used.")
+    ],
+    adapt: options.Adapt = None,
+    pairs: options.AdapterSettings = None,
+    sample: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="Write a random sample to label.")
+    ] = None,
+    sample_size: Annotated[int, Option(min=1, help="Images in that sample.")] = 50,
+    labels: Annotated[
+        Path | None, Option(metavar="FILE.csv", help="That sample, filled in: an exact interval.")
+    ] = None,
+    source: Annotated[
+        list[str] | None,
+        Option(metavar="DATA", help="An older model's training data, if it has moved. Repeatable."),
+    ] = None,
+    batch_size: options.StreamBatch = 32,
+    seed: Annotated[int, Option(min=0, help="Of the adapter's order, and of the sample.")] = 0,
+    device: options.Device = "auto",
+    strict: options.Strict = False,
+    json: options.Json = False,
+) -> None:
+    """Say how far unlabelled images have shifted, and what accuracy to expect."""
+    import anyshift
+    from anyshift.core.settings import parse_pairs
+
+    result = anyshift.estimate(
+        run,
+        *images,
+        sample=sample,
+        sample_size=sample_size,
+        labels=labels,
+        source=source or None,
+        adapt=adapt,
+        adapter_settings=parse_pairs(pairs or []),
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        strict=strict,
+    )
+    if json:
+        print_json(result.to_dict())
+        return
+    _print(result)
+    if not (labels or sample):
+        print("For an exact interval, label a few images: add --sample FILE.csv.")
+
+
+def _print(result: "Estimate") -> None:
+    if result.accuracy is None:
+        print(f"Accuracy: cannot tell, because {result.reason}.")
+    else:
+        basis = f"from {result.labelled} labels" if result.labelled else "without labels"
+        interval = f"{result.level:.0%} interval {result.low:.0%} to {result.high:.0%}"
+        print(f"Accuracy: about {result.accuracy:.0%} ({interval}), {basis}")
+    if result.source_accuracy is not None:
+        print(f"On held-out source images: {result.source_accuracy:.0%}")
+    if result.shift is not None:
+        print(
+            f"Shift: {result.shift:.2f} on a scale of 0 to 1. Of {result.images} images, "
+            f"{result.unfamiliar:.0%} are unfamiliar; without a shift 5% would be.\n"
+        )
+        rows = [
+            [
+                image["path"],
+                image["label"],
+                percent(image["confidence"]),
+                f"{image['distance']:.1f}",
+            ]
+            for image in result.least_familiar
+        ]
+        print_table(["least familiar", "answer", "confidence", "distance"], rows, text_columns=2)
+    if result.caveat:
+        print(f"\n{result.caveat}")

@@ -32,7 +32,8 @@ STUDENT_TEST = 1000  # the next ones
 
 def answers(model: anyshift.Model, images: ImageSet, adapter: str) -> dict[str, bool]:
     rows = anyshift.predict(model, images.replace(labels=np.full(len(images), -1)), adapt=adapter)
-    return {r.path: r.label == images.classes[y] for r, y in zip(rows, images.labels, strict=True)}
+    truth = dict(zip(images.paths, images.labels, strict=True))
+    return {row.path: row.label == images.classes[truth[row.path]] for row in rows}
 
 
 def score(right: dict[str, bool], images: ImageSet) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from anyshift.adapters.tracking import Depth
 
+FEWEST = 32  # images to judge by
+TOO_FEW = f"fewer than {FEWEST} images are too few to judge"
 UNCHANGED = 0.04  # the share of answers that renormalising must change to be worth any risk
 EVEN, LOPSIDED = 0.07, 0.12  # piles below which all layers, or the early ones, are safe
 ARTEFACT = 0.25  # a pile that shrinks to this share of itself was due to style

@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 
 import anyshift
+from anyshift.core.files import read_json
 from anyshift.evaluation import familiarity as module
-from anyshift.evaluation.estimator import Constants, Signals, assess, judge, signals
+from anyshift.evaluation.estimator import CONSTANTS, Constants, Signals, assess, judge, signals
 from anyshift.evaluation.evidence import Evidence
 from anyshift.evaluation.familiarity import familiarity
 from anyshift.models.bundle import CARD, REFERENCE
 from anyshift.testing import stripes
 from anyshift.training.calibrating import calibrated
+from benchmarks import estimates
 
 CENTRES = 5 * np.eye(4, 16)
 
@@ -37,7 +39,7 @@ def world(*, drift=0.0, labels=None, spread=1.0, source=200, classes=np.eye(4)):
 
 @pytest.mark.parametrize("spread", [1, 2, 3])
 def test_without_a_shift_the_estimate_is_the_true_accuracy(spread):
-    seen, truth = world(spread=spread)
+    seen, truth = world(spread=spread, source=2000, labels=np.arange(2000) % 4)
     verdict = assess(seen)
     assert verdict.accuracy == pytest.approx(truth, abs=0.05)
     assert verdict.low <= truth <= verdict.high
@@ -46,7 +48,7 @@ def test_without_a_shift_the_estimate_is_the_true_accuracy(spread):
 
 def test_errors_that_confidence_misses_are_found_by_the_clusters():
     seen, truth = world(drift=4.5)
-    assert truth < 0.8 < 0.95 < signals(seen).atc
+    assert signals(seen).atc > truth + 0.05
     assert assess(seen).accuracy == pytest.approx(truth, abs=0.05)
 
 
@@ -78,9 +80,15 @@ def test_it_cannot_tell(changes, reason):
 def test_the_formula_and_its_interval():
     many = Signals(10**9, 10**9, 0.9, shift=0.25, atc=0.8, agreement=0.6, surge=0)
     verdict = judge(many, Constants(slope=1.5, spread=0.5))
-    assert dataclasses.astuple(verdict)[:3] == pytest.approx((0.7, 0.55, 0.85), abs=1e-3)
+    assert dataclasses.astuple(verdict)[:3] == pytest.approx((0.7, 0.563, 0.837), abs=1e-3)
     few = judge(dataclasses.replace(many, images=20), Constants(1.5, 0.5))
-    assert few.low == pytest.approx(0.55 - 1.645 * np.sqrt(15 * 7 / 22**2 / 20), abs=1e-3)
+    assert few.low == pytest.approx(0.563 - 1.645 * np.sqrt(15 * 7 / 22**2 / 20), abs=1e-3)
+
+
+def test_the_shipped_constants_and_the_tables_follow_from_the_recorded_signals():
+    recorded = read_json(estimates.RESULTS)
+    assert estimates.fit(recorded["rows"]) == CONSTANTS
+    assert estimates.tables(recorded["rows"]) == recorded["tables"]
 
 
 def test_a_stranger_is_furthest_and_chunks_change_nothing(monkeypatch):

@@ -23,10 +23,10 @@ SURGE, DOUBT = 1 / 3, 0.1
 @dataclass(frozen=True)
 class Constants:
     slope: float
-    spread: float  # the interval's half-width beyond sampling noise, as a share of the error
+    spread: float  # the interval's half-width beyond sampling noise, in units of `exposure`
 
 
-CONSTANTS = Constants(slope=1.12, spread=0.11)
+CONSTANTS = Constants(slope=1.13, spread=0.24)
 
 
 @dataclass(frozen=True)
@@ -68,12 +68,17 @@ def judge(s: Signals, constants: Constants = CONSTANTS) -> Verdict:
             "common here, or the model has collapsed",
         )
     accuracy = expected(s, constants.slope)
-    margin = noise(s, accuracy) + constants.spread * (1 - accuracy)
+    margin = noise(s, accuracy) + constants.spread * exposure(s, accuracy)
     return Verdict(accuracy, max(accuracy - margin, 0.0), min(accuracy + margin, 1.0))
 
 
 def expected(s: Signals, slope: float) -> float:
     return max(0.0, 1 - (1 - s.shift) * (1 - s.atc) - slope * s.shift * (1 - s.agreement))
+
+
+def exposure(s: Signals, accuracy: float) -> float:
+    """Estimates stray where the images have shifted and errors are many."""
+    return math.sqrt(s.shift * (1 - accuracy))
 
 
 def noise(s: Signals, accuracy: float) -> float:
@@ -106,7 +111,7 @@ def signals(seen: Evidence) -> Signals:
 
 
 def thresholded_confidence(seen: Evidence) -> float:
-    """ATC (Garg et al., ICLR 2022): the share above the confidence that fits the source's errors."""
+    """ATC (Garg et al., ICLR 2022): the share above a confidence set by the source's errors."""
     threshold = np.quantile(seen.source_probabilities.max(1), 1 - seen.source_accuracy)
     return float(np.mean(seen.probabilities.max(1) >= threshold))
 

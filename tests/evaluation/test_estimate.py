@@ -159,6 +159,14 @@ def test_an_older_model_needs_its_source_or_labels(stripes_run, stripes_folder, 
     assert anyshift.estimate(old, stripes_folder, sample=tmp_path / "s.csv").accuracy is None
 
 
+def test_a_model_adapted_away_from_its_source_gets_a_warning(stripes_run, tmp_path, caplog):
+    adapted = anyshift.adapt(stripes_run, stripes(30), out=tmp_path / "new", adapt="ttbn")
+    anyshift.estimate(stripes_run, stripes(30), adapt="ttbn")
+    assert "adapted away" not in caplog.text
+    anyshift.estimate(adapted, stripes(30))
+    assert "adapted away" in caplog.text
+
+
 def test_images_that_cannot_be_read_are_refused(run, tmp_path):
     (tmp_path / "a.png").write_bytes(b"no image")
     with pytest.raises(anyshift.UserError, match="none of its images can be read"):

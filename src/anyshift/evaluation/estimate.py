@@ -87,6 +87,11 @@ def estimate(
     model = _with_reference(stored, source)
     if model.classifier.reference is None and labels is None and sample is None:
         raise UserError(_no_reference(model))
+    if labels is None and model is not stored and stored.info.get("adaptations"):
+        log.warning(
+            "This model was adapted away from its source, which the estimate was not measured for. "
+            "Prefer the original model with --adapt."
+        )
     adapter = open_adapter(stored, adapt, adapter_settings, device)  # as `predict` opens it
     field = _unlabelled(images, model, strict)
     known = None if labels is None else read_labels(Path(labels), field, model.classes)

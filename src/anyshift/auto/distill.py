@@ -13,7 +13,7 @@ from anyshift.auto.symmetry import symmetries
 from anyshift.core.errors import UserError
 from anyshift.core.logs import each_message_once
 from anyshift.core.settings import merge
-from anyshift.data import Decoding, ImageSet, concatenate, load_images
+from anyshift.data import Decoding, ImageSet, concatenate
 from anyshift.data.loading import load_parts
 from anyshift.data.names import some
 from anyshift.data.sampling import balanced_sample, content_order
@@ -22,14 +22,14 @@ from anyshift.models.bundle import Model, load
 from anyshift.models.zoo import DEFAULT_BACKBONE, describe
 from anyshift.shifts.streams import stream_order
 from anyshift.training.settings import parse_settings
-from anyshift.training.sources import source_paths
+from anyshift.training.sources import source_of
 from anyshift.training.train import train
 
 log = logging.getLogger(__name__)
 
 STUDENT = {
     "method": "erm",
-    "epochs": 15,
+    "epochs": 10,
     "batch_size": 32,
     "schedule": "cosine",
     "select": "last",
@@ -123,9 +123,7 @@ def _taught(
 
 def _source(teacher: Model, decoding: Decoding, field: int, seed: int) -> ImageSet | None:
     """Some of the teacher's labelled source: enough to hold the classes, not to swamp the field."""
-    images = None
-    if paths := source_paths(teacher.info.get("data", {}).get("sources", [])):
-        images = load_images(paths[0] if len(paths) == 1 else paths, decoding, role="train")
+    images = source_of(teacher, decoding)
     if images is None or images.classes != teacher.classes:
         log.warning("The teacher's source has moved or changed. To use it, give it as images too.")
         return None

@@ -16,7 +16,7 @@ def distill(
     out: Annotated[Path, Option(metavar="RUN2", help="The folder for the student.")],
     backbone: Annotated[str, Option(help="The student's.")] = "resnet18.a1_in1k",
     size: Annotated[int | None, Option(help="The student's pixels a side. [default: 112]")] = None,
-    epochs: Annotated[int | None, Option(help="[default: 15]")] = None,
+    epochs: Annotated[int | None, Option(help="[default: 10]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     adapt: Annotated[str | None, Option(help="The teacher's adapter. By default, its own.")] = None,
     pairs: Annotated[

@@ -25,7 +25,7 @@ from anyshift.evaluation.labelling import (
 )
 from anyshift.models.bundle import Model
 from anyshift.training.calibrating import calibrated
-from anyshift.training.sources import split_source, training_split
+from anyshift.training.sources import split_of, training_split
 
 log = logging.getLogger(__name__)
 
@@ -132,21 +132,12 @@ def _with_reference(model: Model, source: Any) -> Model:
         return calibrated(model, split[1]) if split else model
     given = source[0] if isinstance(source, list) and len(source) == 1 else source
     images = load_images(given, model.decoding, role="train")
-    if (held_out := held_out_of(model, images)) is None:
+    if (split := split_of(model, images)) is None:
         raise UserError(
             f"{images.name}: not the images and labels that this model was trained on. "
             "Give the same sources in the same order."
         )
-    return calibrated(model, held_out)
-
-
-def held_out_of(model: Model, images: ImageSet) -> ImageSet | None:
-    """The model's validation images, if `images` are exactly those that it was given."""
-    data = model.info.get("data", {})
-    if images.fingerprint != data.get("fingerprint"):
-        return None
-    held_out = split_source(images, model.info["settings"])[1]
-    return held_out if held_out.fingerprint == data.get("validation_fingerprint") else None
+    return calibrated(model, split[1])
 
 
 def _no_reference(model: Model) -> str:

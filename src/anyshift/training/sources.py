@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, load_images, split_validation
+from anyshift.data import Decoding, ImageSet, load_images, split_validation
 from anyshift.data.sampling import balanced_sample
 from anyshift.models.bundle import Model
 
@@ -41,14 +41,24 @@ def require_classes(images: ImageSet) -> None:
 
 def training_split(model: Model) -> tuple[ImageSet, ImageSet] | None:
     """The model's training and validation images; None if they have moved or changed."""
-    data = model.info.get("data", {})
-    if not (paths := source_paths(data.get("sources", []))):
+    images = source_of(model, model.decoding)
+    return None if images is None else split_of(model, images)
+
+
+def source_of(model: Model, decoding: Decoding) -> ImageSet | None:
+    """What now lies where the model's source was."""
+    if not (paths := source_paths(model.info.get("data", {}).get("sources", []))):
         return None
     try:
-        images = load_images(paths[0] if len(paths) == 1 else paths, model.decoding, role="train")
+        return load_images(paths[0] if len(paths) == 1 else paths, decoding, role="train")
     except UserError:
         return None
-    if images.fingerprint != data["fingerprint"]:
+
+
+def split_of(model: Model, images: ImageSet) -> tuple[ImageSet, ImageSet] | None:
+    """The model's split, if `images` are exactly those that it was given."""
+    data = model.info.get("data", {})
+    if images.fingerprint != data.get("fingerprint"):
         return None
     split = split_source(images, model.info["settings"])
     return split if split[1].fingerprint == data["validation_fingerprint"] else None

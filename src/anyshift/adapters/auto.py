@@ -32,7 +32,7 @@ class Auto(Adapter):
             self.strategy.survey(self.classifier, batches)
 
     def decision(self) -> str:
-        return self.strategy.decision()
+        return self.strategy.decision(self.classifier)
 
     def frozen(self) -> Classifier:
         return self.plain_copy()

@@ -7,16 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from anyshift.adapters import signs
 from anyshift.adapters.base import Batches
 from anyshift.adapters.memory import Latest, sample
 from anyshift.adapters.prototypes import apply, nearest_neighbours, refine
-from anyshift.adapters.verdict import FEWEST, TOO_FEW, UNCHANGED, pile
+from anyshift.adapters.signs import FEWEST, SHIFTED, TOO_FEW, UNCHANGED
 from anyshift.models.classifier import Classifier
-from anyshift.models.reference import Reference
 
 WINDOW, SURVEYED = 512, 4096  # the features kept of a stream, and of a folder
 DOMINANT = 0.5  # a pile
-SHIFTED = 0.05  # the share of the squared distance from the source's classes that all images share
 CLUSTERED = 0.8  # Cohen's kappa between an image's answer and those of its nearest three
 
 
@@ -24,7 +23,7 @@ class Evidence(NamedTuple):
     """What the features say about a refined head."""
 
     images: float = 0
-    shift: float = math.inf  # infinite where the model has no reference to measure it by
+    shift: float = math.nan
     changed: float = 0  # the share of the answers
     commonest: float = 0  # the share of the commonest answer, before
     pile: float = 0
@@ -36,7 +35,7 @@ class Evidence(NamedTuple):
             return TOO_FEW
         if self.shift < SHIFTED:
             return "the features lie where the source's did"
-        if self.changed <= (UNCHANGED if math.isinf(self.shift) else 0):
+        if self.changed <= (UNCHANGED if math.isnan(self.shift) else 0):
             return f"refining the head changes only {self.changed:.0%} of the answers"
         if self.pile > DOMINANT:
             return f"one class dominates, with {self.commonest:.0%} of the answers"
@@ -86,19 +85,19 @@ class Recentring(nn.Module):
         votes = F.one_hot(before, len(refined)).to(z)
         evidence = Evidence(
             images=len(z),
-            shift=shift(z, before, classifier.reference),
+            shift=signs.shift(z, before, classifier.reference),
             changed=float((before != after).float().mean()),
             commonest=float(votes.mean(0).max()),
-            pile=pile(votes, torch.full_like(votes[0], 1 / len(refined)), errors=0),
-            kappa=kappa(after, neighbours[:, :3]),
-            smoother=agreement(after, neighbours) - agreement(before, neighbours),
+            pile=signs.pile(votes, torch.full_like(votes[0], 1 / len(refined)), errors=0),
+            kappa=signs.kappa(after, neighbours[:, :3]),
+            smoother=signs.agreement(after, neighbours) - signs.agreement(before, neighbours),
         )
         self.evidence.copy_(torch.tensor(evidence))
         head = self.source if self._evidence().objection() else refined
         classifier.head.weight.copy_(head[:, :-1])
         classifier.head.bias.copy_(head[:, -1])
 
-    def decision(self) -> str:
+    def decision(self, classifier: Classifier) -> str:
         evidence = self._evidence()
         if objection := evidence.objection():
             return f"Left the model as it is: {objection}."
@@ -110,34 +109,3 @@ class Recentring(nn.Module):
 
     def _evidence(self) -> Evidence:
         return Evidence(*self.evidence.tolist())
-
-
-def agreement(answers: Tensor, neighbours: Tensor) -> float:
-    return float((answers[neighbours] == answers[:, None]).float().mean())
-
-
-def kappa(answers: Tensor, neighbours: Tensor) -> float:
-    """Agreement with the neighbours: 0 at chance, and 1 if perfect."""
-    counts = answers.bincount()
-    chance = float((counts * (counts - 1)).sum()) / (len(answers) * (len(answers) - 1))
-    return (agreement(answers, neighbours) - chance) / (1 - chance) if chance < 1 else 0.0
-
-
-def shift(z: Tensor, answers: Tensor, reference: Reference | None) -> float:
-    """The common part of the images' squared distances from their classes' source means.
-
-    It is 0 on the source in any mix of classes, since what sampling alone gives is taken off.
-    """
-    if reference is None:
-        return math.inf
-    classes = max(int(answers.max()), int(reference.labels.max())) + 1
-    members = F.one_hot(reference.labels, classes).to(z)
-    sizes = members.sum(0)
-    known = sizes[answers] > 0
-    if known.sum() < FEWEST / 2:
-        return math.inf
-    means = members.T @ reference.features.to(z) / sizes.clamp_min(1)[:, None]
-    gaps = (z - means[answers])[known]
-    shares = answers[known].bincount(minlength=classes) / len(gaps)
-    luck = 1 / len(gaps) + (shares.square() / (sizes + 1)).sum()
-    return float(gaps.mean(0).square().sum() / gaps.square().sum(1).mean().clamp_min(1e-24) - luck)

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from anyshift.adapters.base import Batches
 from anyshift.adapters.memory import Latest, sample
+from anyshift.adapters.signs import FEWEST, TOO_FEW, shift
 from anyshift.adapters.tracking import Depth, FieldStatistics
-from anyshift.adapters.verdict import judge
+from anyshift.adapters.verdict import Comparison
 from anyshift.models.classifier import Classifier
 
-CHUNK = 32  # the fewest images that are examined together
 WINDOW = 128  # the examined images of a stream that a verdict rests on
-SURVEYED = 512  # images of a folder
+SURVEYED, SURVEY_BATCH = 512, 64  # images of a folder
 
 ACTIONS = {
     Depth.NONE: "Left the model as it is",
@@ -23,7 +23,7 @@ ACTIONS = {
 
 
 class Renormalising(nn.Module):
-    """Examines chunks of images at every depth, and answers at the depth that `judge` allows.
+    """Examines chunks of images at every depth, and answers at the depth that they allow.
 
     That takes three passes, so once the window is full only every other chunk is examined.
     """
@@ -34,8 +34,8 @@ class Renormalising(nn.Module):
     def __init__(self, classifier: Classifier) -> None:
         super().__init__()
         self.statistics = FieldStatistics(classifier)
-        self.waiting = Latest(CHUNK, classifier.head.weight)
-        self.logits = Latest(WINDOW, classifier.head.weight)
+        self.waiting = Latest(FEWEST, classifier.head.weight)
+        self.features = Latest(WINDOW, classifier.head.weight)
         self.register_buffer("rest", torch.tensor(0))
         self.register_buffer("surveyed", torch.tensor(False))
 
@@ -45,34 +45,47 @@ class Renormalising(nn.Module):
         if self.rest > 0:
             self.rest -= len(x)
             return classifier(x)
-        if len(self.waiting.rows) + len(x) < CHUNK:
+        if len(self.waiting.rows) + len(x) < FEWEST:
             self.waiting.add(x)
             return classifier(x)
         chunk = _channels_last(torch.cat([self.waiting.rows, x]))
         self.waiting.replace(x[:0])
-        logits = self.statistics.compare(classifier, chunk, WINDOW - CHUNK)
-        self.logits.add(logits)
-        if len(self.logits.rows) == WINDOW:
+        z = self.statistics.compare(classifier, chunk, WINDOW - FEWEST)
+        self.features.add(z)
+        if len(self.features.rows) == WINDOW:
             self.rest.fill_(len(chunk))
-        return logits[-len(x) :, self._decide(classifier)]
+        return classifier.head(z[-len(x) :, self._decide(classifier)])
 
     def survey(self, classifier: Classifier, batches: Batches) -> None:
         images = sample(batches(), SURVEYED)
         self.surveyed.fill_(True)
-        if len(images) >= CHUNK:
-            chunks = map(_channels_last, images.tensor_split(math.ceil(len(images) / (2 * CHUNK))))
-            logits = [self.statistics.compare(classifier, x, SURVEYED) for x in chunks]
-            self.logits.replace(torch.cat(logits))
+        if len(images) >= FEWEST:
+            chunks = map(_channels_last, images.tensor_split(math.ceil(len(images) / SURVEY_BATCH)))
+            z = [self.statistics.compare(classifier, x, SURVEYED) for x in chunks]
+            self.features.replace(torch.cat(z))
             self._decide(classifier)
 
-    def decision(self) -> str:
-        if not len(self.logits.rows):
-            return f"{ACTIONS[Depth.NONE]}: fewer than {CHUNK} images are too few to judge."
-        depth, reason = judge(self.logits.rows, ordered=not self.surveyed)
-        return f"{ACTIONS[depth]}, judging by {len(self.logits.rows)} images: {reason}."
+    def decision(self, classifier: Classifier) -> str:
+        z = self.features.rows
+        if not len(z):
+            return f"{ACTIONS[Depth.NONE]}: {TOO_FEW}."
+        comparison = self.comparison(classifier)
+        depth, reason = comparison.verdict()
+        before, after, _ = (a.bincount().max() / len(z) for a in classifier.head(z).argmax(2).T)
+        return (
+            f"{ACTIONS[depth]}: {reason}. Of {len(z)} images, the commonest class gets "
+            f"{before:.0%}, or {after:.0%} with the early layers renormalised; all layers change "
+            f"{comparison.changed:.0%} of the answers."
+        )
+
+    def comparison(self, classifier: Classifier) -> Comparison:
+        z = self.features.rows
+        logits = classifier.head(z)
+        moved = shift(z[:, Depth.NONE], logits[:, Depth.NONE].argmax(1), classifier.reference)
+        return Comparison.of(logits, moved, ordered=not self.surveyed)
 
     def _decide(self, classifier: Classifier) -> Depth:
-        depth = judge(self.logits.rows, ordered=not self.surveyed).depth
+        depth, _ = self.comparison(classifier).verdict()
         self.statistics.use(classifier, depth)
         return depth
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from anyshift.adapters.norms import batch_moments
 from anyshift.models.backbone import batch_norms
+from anyshift.models.classifier import Classifier
 
 SOURCE_IMAGES = 8  # how many field images the source's statistics weigh as much as
 EARLY_SIDE, EARLY_RATIO = 8, 3  # of an early layer's maps: in pixels, and to the smallest maps
@@ -33,17 +34,17 @@ class FieldStatistics(nn.Module):
         for norm, layer, own in self._pairs(network):
             layer.write(norm, field=own <= depth)
 
-    def compare(self, network: nn.Module, x: Tensor, horizon: float) -> Tensor:
-        """Learn from `x`, and return its logits at each depth as `(image, depth, class)`.
+    def compare(self, network: Classifier, x: Tensor, horizon: float) -> Tensor:
+        """Learn from `x`, and return its features at each depth as `(image, depth, width)`.
 
         All that came before counts as at most `horizon` images.
         """
-        logits = []
+        features = []
         for depth in Depth:
             self.use(network, depth)
             with self._learning(network, depth, horizon):
-                logits.append(network(x))
-        return torch.stack(logits, dim=1)
+                features.append(network.features(x))
+        return torch.stack(features, dim=1)
 
     @contextmanager
     def _learning(self, network: nn.Module, depth: Depth, horizon: float) -> Iterator[None]:

@@ -6,71 +6,101 @@ answers onto one class. Renormalising only the early layers tells them apart: it
 is due to style, and leaves one that is real.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
+from anyshift.adapters.signs import FEWEST, SHIFTED, UNCHANGED, pile, runs
 from anyshift.adapters.tracking import Depth
 
-FEWEST = 32  # images to judge by
-TOO_FEW = f"fewer than {FEWEST} images are too few to judge"
-UNCHANGED = 0.04  # the share of answers that renormalising must change to be worth any risk
-EVEN, LOPSIDED = 0.07, 0.12  # piles below which all layers, or the early ones, are safe
+EVEN, LOPSIDED = 0.06, 0.14  # piles below which all layers, or the early ones, are safe
 ARTEFACT = 0.25  # a pile that shrinks to this share of itself was due to style
-SEVERE_SPREAD, SEVERE_CHANGE = 1.35, 0.25  # the early layers' effect under a severe shift
-LATEST = 32  # images in which the start of a run of one class is looked for
-MARGIN = 2.0  # logits are sharpened until the winner leads by this on average
+RUNS = 2.5  # standard errors
+SEVERE_CHANGE, SEVERE_SPREAD, SEVERE_SHIFT = 0.3, 1.25, 0.3
+ERASED = 0.75  # a winner's lead that falls to this share was a real class's
+DEEPER = 1.05  # the rise in the lead that the deep layers must bring under a mild shift
+MARGIN = 2.0  # logits are sharpened until the winner beats the second by this on average
 
 
-class Verdict(NamedTuple):
-    depth: Depth
-    reason: str
+@dataclass(frozen=True)
+class Comparison:
+    """What renormalising does to the answers, against the model as it was trained."""
 
+    changed: float  # the share of the answers that all layers change
+    changed_early: float
+    spread: float  # the variance of the logits with early layers, as a ratio
+    lead: float  # of the largest logit over the mean one with all layers, as a ratio
+    lead_early: float
+    before: float  # the pile
+    after: float  # the pile with early layers
+    left: float  # the same, on the class of the first pile alone
+    runs: float
+    shift: float
 
-def judge(logits: Tensor, *, ordered: bool) -> Verdict:
-    """From `(image, depth, class)` logits; if they are `ordered`, the last are the latest."""
-    answers = logits.argmax(2)
-    _, early, full = (answers != answers[:, :1]).float().mean(0).tolist()
-    if full <= UNCHANGED:
-        return Verdict(Depth.NONE, f"renormalising changes only {full:.0%} of the answers")
+    @classmethod
+    def of(cls, logits: Tensor, shift: float, *, ordered: bool) -> Self:
+        """From `(image, depth, class)` logits, which may be `ordered` as the images came."""
+        logits = logits.double() - logits.double().mean(2, keepdim=True)
+        tops, answers = logits.max(2)
+        changed = (answers != answers[:, :1]).double().mean(0)
+        spread, lead = logits.var(0).sum(1), tops.mean(0)
+        none, early, full = _votes(logits).unbind(1)
+        # With all layers renormalised, any images get answers in the source's class shares.
+        usual = (full.sum(0) + FEWEST / full.shape[1]) / (len(full) + FEWEST)
+        first = ((none.mean(0) - usual) / (1 - usual)).argmax()[None]
+        return cls(
+            changed=float(changed[Depth.ALL]),
+            changed_early=float(changed[Depth.EARLY]),
+            spread=float(spread[Depth.EARLY] / spread[Depth.NONE]),
+            lead=float(lead[Depth.ALL] / lead[Depth.NONE]),
+            lead_early=float(lead[Depth.EARLY] / lead[Depth.NONE]),
+            before=pile(none, usual, errors=1),
+            after=pile(early, usual, errors=1),
+            left=pile(early[:, first], usual[first], errors=1),
+            runs=runs(logits[:, Depth.EARLY]) if ordered else 0.0,
+            shift=shift,
+        )
 
-    votes = _votes(logits)
-    # With all layers renormalised, any images get answers in the source's class shares.
-    usual = (votes[:, Depth.ALL].sum(0) + LATEST / logits.shape[2]) / (len(votes) + LATEST)
-    before, after = (pile(votes[:, depth], usual, errors=1) for depth in (Depth.NONE, Depth.EARLY))
-    if ordered:
-        after = max(after, pile(votes[-LATEST:, Depth.EARLY], usual, errors=2))
-    shares = [float(answers[:, depth].bincount().max() / len(answers)) for depth in Depth]
-    facts = (
-        f"the commonest answer has a share of {shares[0]:.0%}, and of {shares[1]:.0%} once the "
-        "early layers are renormalised"
-    )
+    @property
+    def severe(self) -> bool:
+        """Whether style has so upset the model that its own answers and confidence say little."""
+        if self.changed_early <= SEVERE_CHANGE or self.shift < SHIFTED:
+            return False
+        distorted = max(self.spread, 1 / max(self.spread, 1e-12)) > SEVERE_SPREAD
+        return self.shift > SEVERE_SHIFT or (distorted and self.lead > ERASED)
 
-    spread = (logits - logits.mean(2, keepdim=True)).var(0).sum(1)
-    ratio = float(spread[Depth.EARLY] / spread[Depth.NONE])
-    severe = early > SEVERE_CHANGE and not 1 / SEVERE_SPREAD < ratio < SEVERE_SPREAD
-    if after < EVEN or (severe and after < ARTEFACT * before):
-        return Verdict(Depth.ALL, f"the images have shifted, and no class dominates ({facts})")
-    if severe:
-        return Verdict(Depth.EARLY, f"the shift is severe, but one class may dominate ({facts})")
-    if after < LOPSIDED:
-        return Verdict(Depth.EARLY, f"the images have shifted, and may be uneven ({facts})")
-    return Verdict(Depth.NONE, f"one class dominates, and would be subtracted ({facts})")
+    def verdict(self) -> tuple[Depth, str]:
+        """The depth to use, and why."""
+        if self.changed <= UNCHANGED:
+            return Depth.NONE, "renormalising changes too few answers to matter"
+        if self.shift < SHIFTED / 5:
+            return Depth.NONE, "the features lie where the source's did"
+        if self.severe:
+            return self._under_severe_shift()
+        if self.runs > RUNS:
+            return Depth.NONE, "similar images come in runs, whose class would be subtracted"
+        if self.after >= LOPSIDED:
+            return Depth.NONE, "one class dominates, and would be subtracted"
+        if not self.lead > 1:
+            return Depth.NONE, "renormalising makes the answers no surer"
+        if self.after >= EVEN:
+            return Depth.EARLY, "the answers get surer, but the classes may be uneven"
+        if self.lead < DEEPER * self.lead_early:
+            return Depth.EARLY, "the answers get surer, and deeper layers add little"
+        return Depth.ALL, "the answers get surer, and no class dominates"
 
-
-def pile(votes: Tensor, usual: Tensor, errors: float) -> float:
-    """The largest excess of a class over its `usual` share, less some standard `errors`.
-
-    0 is none, and 1 is every image. A class rarer than a tenth reaches 1 sooner, at three standard
-    deviations of one vote, since a model of many classes recognises each less often.
-    """
-    excess = votes.mean(0) - usual - errors * votes.std(0) / len(votes) ** 0.5
-    room = (1 - usual).minimum(3 * (usual * (1 - usual)).sqrt())
-    return float((excess / room).max())
+    def _under_severe_shift(self) -> tuple[Depth, str]:
+        dissolved = self.after < min(LOPSIDED, ARTEFACT * self.before)
+        if self.runs <= RUNS and (dissolved or (self.after < EVEN and self.lead > 1)):
+            return Depth.ALL, "the style has shifted severely, and no class dominates"
+        if self.left < max(EVEN, min(LOPSIDED, self.before / 2)):
+            return Depth.EARLY, "the style has shifted severely, but the classes may be uneven"
+        return Depth.NONE, "the style has shifted, but one class dominates and would be subtracted"
 
 
 def _votes(logits: Tensor) -> Tensor:
     """Probabilities, sharpened for a model so timid that its piles would not show."""
-    first, second = logits[:, Depth.ALL].topk(2).values.unbind(1)
-    lead = (first - second).mean().clamp(1e-12, MARGIN)
-    return (logits * (MARGIN / lead)).softmax(2)
+    ranked = logits[:, Depth.ALL].sort(descending=True).values
+    margin = (ranked[:, :1] - ranked[:, 1:2]).mean().clamp(1e-12, MARGIN)
+    return (logits * (MARGIN / margin)).softmax(2)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from anyshift.adapters import Adapter, create_adapter
+from anyshift.core.errors import UserError
 from anyshift.models.backbone import evaluating
 from anyshift.models.classifier import Classifier
 from anyshift.models.tensors import read_tensors, write_tensors
@@ -28,7 +29,8 @@ def check_adapter(
     """Raise `AssertionError` unless the registered adapter `name` keeps the contract.
 
     It must answer every batch, also one of one image, leave the caller's model and images alone,
-    repeat exactly, forget everything on `reset`, and go on unchanged from a saved state. A backbone
+    repeat exactly, forget everything on `reset`, and go on unchanged from a saved state. If it
+    can be frozen, that must give a classifier whose weights alone decide its answers. A backbone
     that it cannot use raises `UserError`, as it would for a user. No download is needed.
     """
     with torch.random.fork_rng(devices=[]):
@@ -58,6 +60,26 @@ def check_on(classifier: Classifier, name: str, settings: Mapping[str, Any] | No
     adapter.reset()
     _feed(adapter, x[:2].split(1))
     _check_saving(name, create, batches, answers)
+
+    adapter.survey(lambda: iter(batches))
+    _feed(adapter, batches)
+    require(isinstance(adapter.decision(), str), f"{name} must give its decision as text")
+    _check_frozen(adapter, classifier, x)
+    require(x.equal(original), f"{name} changed the caller's images")
+    adapter.reset()
+    require(_same(_feed(adapter, batches), answers), f"{name} remembered its survey after reset")
+
+
+def _check_frozen(adapter: Adapter, classifier: Classifier, x: Tensor) -> None:
+    try:
+        frozen = adapter.frozen()
+    except UserError:
+        return
+    rebuilt = copy.deepcopy(classifier).eval()
+    rebuilt.load_state_dict(frozen.state_dict())
+    with torch.no_grad():
+        plain = torch.allclose(frozen(x), rebuilt(x), atol=1e-5)
+    require(plain, f"{adapter.name} froze into a classifier that its weights do not describe")
 
 
 def _check_saving(

@@ -1,0 +1,99 @@
+import dataclasses
+import math
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from anyshift.adapters import signs
+from anyshift.adapters.memory import sample
+from anyshift.adapters.tracking import Depth, FieldStatistics
+from anyshift.adapters.verdict import Comparison
+from anyshift.models.classifier import Classifier
+from anyshift.models.reference import Reference
+from anyshift.models.zoo import SCRATCH, create_backbone
+
+MILD = Comparison(
+    changed=0.3,
+    changed_early=0.2,
+    spread=1.1,
+    lead=1.2,
+    lead_early=1.1,
+    before=0.1,
+    after=0.02,
+    left=0.02,
+    runs=0.0,
+    shift=math.nan,
+)
+SEVERE = {"changed_early": 0.5, "spread": 1.8, "lead": 0.85, "before": 0.7, "after": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("changes", "depth"),
+    [
+        ({}, Depth.ALL),
+        ({"lead_early": 1.2}, Depth.EARLY),
+        ({"after": 0.1}, Depth.EARLY),
+        ({"after": 0.2}, Depth.NONE),
+        ({"changed": 0.02}, Depth.NONE),
+        ({"runs": 5}, Depth.NONE),
+        ({"lead": 0.95}, Depth.NONE),
+        ({"shift": 0.0}, Depth.NONE),
+        (SEVERE, Depth.ALL),
+        (SEVERE | {"runs": 5}, Depth.EARLY),
+        (SEVERE | {"after": 0.5}, Depth.EARLY),
+        (SEVERE | {"after": 0.5, "left": 0.5}, Depth.NONE),
+        (SEVERE | {"shift": 0.03}, Depth.NONE),
+        (SEVERE | {"lead": 0.5}, Depth.NONE),
+        (SEVERE | {"lead": 0.5, "shift": 0.5}, Depth.ALL),
+    ],
+)
+def test_verdicts(changes, depth):
+    assert dataclasses.replace(MILD, **changes).verdict()[0] == depth
+
+
+@pytest.mark.parametrize(("classes", "expected"), [(2, 0.0), (4, 1 / 3), (100, 0.49 / 0.2985)])
+def test_the_pile_of_half_the_answers(classes, expected):
+    votes = F.one_hot(torch.tensor([0, 0, 1, classes - 1]), classes).float()
+    usual = torch.full((classes,), 1 / classes)
+    assert signs.pile(votes, usual, errors=0) == pytest.approx(expected, abs=1e-3)
+
+
+def test_runs_are_in_standard_errors():
+    generator = torch.Generator().manual_seed(0)
+    noise = torch.randn(200, 64, 4, generator=generator)
+    scores = torch.tensor([signs.runs(logits) for logits in noise])
+    assert abs(scores.mean()) < 0.2 and 0.8 < scores.std() < 1.2
+    assert signs.runs(noise[0] + 2 * F.one_hot(torch.arange(64) // 16)) > 5
+
+
+def test_shift_ignores_the_mix_of_classes():
+    generator = torch.Generator().manual_seed(0)
+    means, y = 5 * torch.randn(3, 50, generator=generator), torch.arange(60) % 3
+    reference = Reference(means[y] + torch.randn(60, 50, generator=generator), y)
+    answers = torch.zeros(100, dtype=torch.long)
+    z = means[answers] + torch.randn(100, 50, generator=generator)
+    assert signs.shift(z, answers, reference) == pytest.approx(0, abs=0.02)
+    assert signs.shift(z + 1, answers, reference) == pytest.approx(0.5, abs=0.07)
+    assert math.isnan(signs.shift(z, answers + 3, reference))
+
+
+def test_kappa_is_one_for_pure_clusters_and_zero_for_one_answer():
+    neighbours = torch.tensor([[1], [0], [3], [2]])
+    assert signs.kappa(torch.tensor([0, 0, 1, 1]), neighbours) == 1
+    assert signs.kappa(torch.tensor([0, 0, 0, 0]), neighbours) == 0
+
+
+def test_a_sample_draws_from_the_whole_folder_once():
+    rows = sample(torch.arange(1000).split(32), 200)
+    assert len(rows.unique()) == 200
+    assert all(30 < count < 70 for count in (rows // 250).bincount())
+
+
+@pytest.mark.parametrize(("size", "early"), [(32, 5), (64, 10), (112, 10), (224, 10)])
+def test_the_early_layers_of_a_resnet(size, early):
+    model = Classifier(create_backbone("resnet18", size, SCRATCH), 2).eval().requires_grad_(False)
+    statistics = FieldStatistics(model)
+    statistics.compare(model, torch.ones(1, 3, size, size), 0)
+    depths = [depth for *_, depth in statistics._pairs(model)]
+    assert depths == [Depth.EARLY] * early + [Depth.ALL] * (20 - early)

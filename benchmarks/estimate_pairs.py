@@ -11,12 +11,12 @@ import numpy as np
 import anyshift
 from anyshift.data import Decoding, ImageSet, load_images
 from anyshift.data.sampling import content_order
-from anyshift.evaluation.estimate import held_out_of
 from anyshift.evaluation.evidence import Evidence, observe
 from anyshift.evaluation.inference import open_adapter
 from anyshift.evaluation.metrics import true_labels
 from anyshift.shifts.benchmarks import BENCHMARKS
 from anyshift.training.calibrating import calibrated
+from anyshift.training.sources import split_of
 
 Load = Callable[[Path, Decoding], ImageSet]
 
@@ -126,6 +126,6 @@ def trained(case: Case, root: Path, run: Path) -> anyshift.Model:
     model = anyshift.load(run)
     if model.classifier.reference is not None:
         return model
-    if (held_out := held_out_of(model, source())) is None:
+    if (split := split_of(model, source())) is None:
         raise SystemExit(f"{run} was trained on other images than {case.name} names.")
-    return calibrated(model, held_out)
+    return calibrated(model, split[1])

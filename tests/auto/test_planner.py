@@ -9,7 +9,7 @@ import torch
 
 import anyshift
 from anyshift import UserError
-from anyshift.auto import budget, entry, frozen, planner, tuned
+from anyshift.auto import budget, contest, entry, planner, tuned
 from anyshift.data import ImageSet
 from anyshift.models import hub
 from anyshift.testing import stripes
@@ -32,7 +32,8 @@ def small_world(monkeypatch, tiny_siglip, caplog):
     """Tiny networks that need no download, and a clock that ignores the machine."""
     ticks = itertools.count()
     monkeypatch.setattr(budget, "now", lambda: 0.05 * next(ticks))
-    monkeypatch.setattr(frozen, "ENCODERS", {tiny_siglip: 1})
+    monkeypatch.setattr(planner, "ENCODERS", {tiny_siglip: 1})
+    monkeypatch.setattr(contest, "PARTNER", {tiny_siglip: 1})
     monkeypatch.setattr(tuned, "LADDER", (("test_resnet", 32),))
     monkeypatch.setattr(tuned, "FEWEST_STEPS", 0)
     real = planner.tuned_settings
@@ -60,8 +61,19 @@ def test_by_default_frozen_features_are_kept_when_they_do(command, tmp_path, tin
         assert (code, cause in said) == (2, True)
 
 
+def blinded(fit):
+    """An encoder whose features say nothing about the classes."""
+
+    def fit_on_noise(frozen, count):
+        frozen.training = frozen.training.replace(labels=np.sort(frozen.training.labels))
+        return fit(frozen, count)
+
+    return fit_on_noise
+
+
 def test_it_fine_tunes_when_they_do_not_and_resumes(tmp_path, monkeypatch, caplog):
     data, step = stripes(192), Loop.step
+    monkeypatch.setattr(contest.Frozen, "_fit", blinded(contest.Frozen._fit))
     settings = {"keep_orientation": True, "camera.blur": 0, "validation": 0.25, "epochs": 12}
 
     def interrupting(loop, *arguments):
@@ -79,6 +91,7 @@ def test_it_fine_tunes_when_they_do_not_and_resumes(tmp_path, monkeypatch, caplo
     model = anyshift.train(data, tmp_path, method="auto", settings=settings)
     assert "Resuming from step 3" in caplog.text
     assert model.info["settings"]["method"] == "camera"
+    assert model.classifier.name == "ensemble"
     assert anyshift.evaluate(model, stripes(48, seed=1)).accuracy > 0.8
 
 
@@ -98,7 +111,7 @@ def test_offline_it_says_what_is_missing_and_trains_what_it_can(tmp_path, monkey
     def offline(*_):
         raise OSError("no route")
 
-    monkeypatch.setattr(frozen, "ENCODERS", {"nobody/nothing": 1})
+    monkeypatch.setattr(planner, "ENCODERS", {"nobody/nothing": 1})
     monkeypatch.setattr(hub.hub, "hf_hub_download", offline)
     model = anyshift.train(tints(), tmp_path / "a", method="auto", epochs=1)
     assert "Could not get config.json of nobody/nothing" in caplog.text
@@ -167,3 +180,10 @@ def test_mistakes_are_refused_before_any_work(values, cause, tmp_path):
 def test_another_run_is_not_replaced(stripes_run, stripes_folder):
     with pytest.raises(UserError, match="already holds a run that is not auto's"):
         anyshift.train(stripes_folder, stripes_run, method="auto")
+
+
+def test_frozen_features_stay_unless_fine_tuning_is_clearly_better(tmp_path, monkeypatch):
+    monkeypatch.setattr("anyshift.auto.frozen.ENOUGH_CLEAN", 1.1)
+    model = anyshift.train(tints(), tmp_path, method="auto", epochs=1)
+    assert model.info["auto"]["reasons"][-1].endswith("fine-tuning was not clearly better.")
+    assert model.info["settings"]["method"] == "probe"

@@ -40,6 +40,18 @@ class Clock:
     def left(self) -> float:
         return self.seconds - self.spent
 
+    def affords(self, seconds: float) -> bool:
+        return seconds <= self.left
+
+    @contextmanager
+    def reserving(self, seconds: float) -> Iterator[None]:
+        """Within the block, `seconds` count as spent."""
+        self.started -= seconds
+        try:
+            yield
+        finally:
+            self.started += seconds
+
     @contextmanager
     def stopped(self) -> Iterator[None]:
         """For downloads: a slow connection must not buy a worse model."""

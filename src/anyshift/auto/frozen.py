@@ -1,7 +1,9 @@
 """The frozen candidate: a linear head on the largest encoder that the budget affords."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,8 +32,9 @@ from anyshift.training.sources import split_source
 
 log = logging.getLogger(__name__)
 
-# The best first, each with its GFLOP for one image.
-ENCODERS = {"google/siglip-base-patch16-224": 35, "facebook/dinov2-small": 12}
+# Each with its GFLOP for one image, the best first.
+PARTNER = {"facebook/dinov2-small": 12}  # trained without words, as suits images that have none
+ENCODERS = {"google/siglip-base-patch16-224": 35} | PARTNER
 OVERHEAD = 60  # building, reading names and saving take about as long as this many images
 FEWEST, FEWEST_A_CLASS = 48, 2  # images, without which an encoder is not worth starting
 FIRST_SHARE, TRIAL_SHARE, MOST_SHARE = 0.1, 0.07, 0.45  # of the budget
@@ -40,7 +43,7 @@ SATURATED, WORTH_MORE = 0.97, 0.01
 ENOUGH_ANCHORED, ENOUGH_CLEAN, ENOUGH_SHIFTED = 0.8, 0.9, 0.8
 
 
-def open_encoder(request: Request, classes: int) -> Backbone | None:
+def open_encoder(request: Request, classes: int, choices: dict[str, int]) -> Backbone | None:
     """The user's backbone, else the best encoder that is affordable and within reach."""
     wishes, plan, s = request.wishes, request.plan, request.wishes.settings
     if s.weights == SCRATCH:
@@ -48,10 +51,11 @@ def open_encoder(request: Request, classes: int) -> Backbone | None:
     if "backbone" in wishes.frozen:
         with request.clock.stopped():
             return create_backbone(s.backbone, s.size, s.weights)
-    work = plan.decide("gigaflop", lambda: gigaflops(request.device) * request.clock.left)
-    for name, cost in ENCODERS.items():
-        if 0.7 * work < cost * (OVERHEAD + FEWEST + FEWEST_A_CLASS * classes):
-            plan.say(f"{name} is too slow for this budget on this machine.")
+    speed = plan.decide("gigaflops", lambda: gigaflops(request.device))
+    for name, cost in choices.items():
+        seconds = cost * (OVERHEAD + FEWEST + FEWEST_A_CLASS * classes) / (0.7 * speed)
+        if not plan.decide(f"{name}: affordable", partial(request.clock.affords, seconds)):
+            plan.say(f"{name} is too slow on this machine for the time that is left.")
             continue
         try:
             with request.clock.stopped():
@@ -90,13 +94,14 @@ class Fit:
 class Frozen:
     def __init__(self, request: Request, backbone: Backbone) -> None:
         self.request, self.name = request, backbone.spec.name
-        s, budget = request.wishes.settings, request.clock.seconds
+        s, clock, budget = request.wishes.settings, request.clock, request.clock.seconds
         self.training, held_out = split_source(request.images(backbone.spec.size), s.to_dict())
         self.classes = len(self.training.classes)
         self.probe = place(Probe(backbone, self.classes), request.device).eval()
-        self.rate = request.plan.decide("encoded_a_second", self._measure)
+        self.rate = self._decide("images a second", self._measure)
         cache_features(self.probe)
-        trial_size = min(max(rung(self.rate * budget * TRIAL_SHARE / 2), 16), 1024)
+        seconds = self._decide("trial seconds", lambda: min(budget * TRIAL_SHARE, clock.left / 4))
+        trial_size = min(max(rung(self.rate * seconds / 2), 16), 1024)
         self.trial = balanced_sample(held_out, trial_size, s.seed)
         self.kinds = [kind for kind in SHIFTED if kind != "colour" or not s.keep_colour]
         self.own = request.wishes.frozen.get("probe", {})
@@ -104,7 +109,7 @@ class Frozen:
         self.texts = text_head(backbone.spec, self.training.classes) if anchored else None
         request.plan.say(f"Trying {self.name}, frozen: {self.rate:.3g} images a second here.")
         first = max(rung(self.rate * budget * FIRST_SHARE), rung(8 * self.classes), FEWEST)
-        self.fit = self._fit(request.plan.decide("first", lambda: self._affordable(first, 0)))
+        self.fit = self._fit(self._decide("first", partial(self._affordable, first, 0)))
 
     def grow(self, share: float = MOST_SHARE) -> None:
         """Double the sample while that helps, until it would take `share` of the budget."""
@@ -117,9 +122,8 @@ class Frozen:
             if named or (not starved and (fit.clean >= SATURATED or gain < WORTH_MORE)):
                 return
             wanted = min(2 * fit.images, int(self.rate * self.request.clock.seconds * share))
-            count = self.request.plan.decide(
-                f"after {fit.images}",
-                lambda n=wanted, done=fit.images: self._affordable(n, done),  # type: ignore[misc]
+            count = self._decide(
+                f"after {fit.images}", partial(self._affordable, wanted, fit.images)
             )
             if count < 1.2 * fit.images:
                 return
@@ -142,6 +146,9 @@ class Frozen:
         """What that run will take, with every feature cached."""
         return OVERHEAD / self.rate + self.fit.images * 0.004
 
+    def _decide(self, key: str, choose: Callable[[], Any]) -> Any:
+        return self.request.plan.decide(f"{self.name}: {key}", choose)
+
     def _measure(self) -> float:
         size, count = self.probe.backbone.spec.size, 4 if self.request.device.type == "cpu" else 32
         x = torch.zeros(count, 3, size, size, device=self.request.device)
@@ -150,7 +157,7 @@ class Frozen:
             return 1 / (seconds_for(lambda: self.probe(x)) / count + 0.004 * (size / 224) ** 2)
 
     def _affordable(self, wanted: int, done: int) -> int:
-        unpaid = OVERHEAD + (0 if done else 2 * len(self.trial))
+        unpaid = OVERHEAD + (0 if done else 3 * len(self.trial))
         most = done + int(0.9 * self.rate * self.request.clock.left) - unpaid
         return min(max(min(wanted, most), FEWEST_A_CLASS * self.classes), len(self.training))
 

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from anyshift.auto.budget import DEFAULT_BUDGET, Clock, parse_budget
-from anyshift.auto.frozen import Frozen, open_encoder
+from anyshift.auto.contest import tuning_wins, with_partner
+from anyshift.auto.frozen import ENCODERS, Frozen, open_encoder
 from anyshift.auto.plan import Plan
 from anyshift.auto.request import Request, Wishes, load_source
-from anyshift.auto.trial import CLEAN, UNTRAINED, duel, features_of, labels_of
 from anyshift.auto.tuned import describe_tuning, tuned_settings
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, write_json
@@ -23,10 +22,10 @@ from anyshift.data import ImageSet, load_images
 from anyshift.data.sampling import content_order
 from anyshift.evaluation.adapt import adapt
 from anyshift.models.bundle import CARD, Model, load
-from anyshift.models.devices import pick_device, place
+from anyshift.models.devices import pick_device
 from anyshift.models.hub import Unavailable
 from anyshift.training.run_folder import FILES, RunFolder
-from anyshift.training.sources import require_classes, split_source
+from anyshift.training.sources import require_classes
 from anyshift.training.train import train
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,6 @@ log = logging.getLogger(__name__)
 SURVEY_SIZE = 64  # pixels, for the first look at the source
 TUNING_SHARE = 0.75  # of the time left; the rest is for the comparison and for more features
 FIELD_SHARE, FEWEST_FIELD, MOST_FIELD = 0.2, 64, 2000
-ANCHORED_LEAD = 0.1  # by which fine-tuning must beat an anchored head, beyond doubt
 
 
 def train_auto(
@@ -70,32 +68,45 @@ def train_auto(
 
 def _best_run(
     request: Request, images: ImageSet, field: Any, options: dict[str, Any]
-) -> tuple[Path, Path | None]:
-    """The winner's run folder, and that of its copy adapted to the field if there is one."""
+) -> tuple[Path, Path]:
+    """The winner's run folder, and the folder of the model that was made of it."""
     plan, clock = request.plan, request.clock
     for_field = 0 if field is None else FIELD_SHARE * clock.seconds
-    clock.started -= for_field
-    encoder = open_encoder(request, len(images.classes))
-    frozen = None if encoder is None else Frozen(request, encoder)
-    winner = "frozen"
-    if frozen and (frozen.fit.enough or not len(frozen.trial)):
+    with clock.reserving(for_field):
+        encoder = open_encoder(request, len(images.classes), ENCODERS)
+        frozen = None if encoder is None else Frozen(request, encoder)
+        run = model = plan.candidate("tuned")
+        if frozen is None:
+            _fine_tune(request, images, None, options)
+        elif tuned := _better_than(frozen, request, images, options):
+            model = with_partner(request, frozen, tuned) or run
+        else:
+            run = model = plan.candidate("frozen")
+            train(request.data, run, settings=frozen.settings(), **options)
+    if field is None:
+        return run, model
+    count = np.clip(for_field * frozen.rate, FEWEST_FIELD, MOST_FIELD) if frozen else MOST_FIELD
+    return run, _adapt_to_field(request, model, field, int(count))
+
+
+def _better_than(
+    frozen: Frozen, request: Request, images: ImageSet, options: dict[str, Any]
+) -> Model | None:
+    """The fine-tuned candidate, if it is needed and wins. Else `frozen` gets the time."""
+    plan = request.plan
+    if frozen.fit.enough or not len(frozen.trial):
         frozen.grow()
         reason = "do well enough" if len(frozen.trial) else "suit so few images best"
         plan.say(f"Chose {frozen.name}: frozen features {reason}.")
-    elif (tuned := _fine_tune(request, images, frozen, options)) and frozen:
-        winner = _compare(request, frozen, tuned)
-    elif frozen:
-        frozen.grow(share=0.9)
-    else:
-        winner = "tuned"
-    if frozen and winner == "frozen":
-        train(request.data, plan.candidate(winner), settings=frozen.settings(), **options)
-    clock.started += for_field
-    run = plan.candidate(winner)
-    if field is None:
-        return run, None
-    count = for_field * frozen.rate if frozen and winner == "frozen" else MOST_FIELD
-    return run, _adapt_to_field(request, run, field, int(np.clip(count, FEWEST_FIELD, MOST_FIELD)))
+        return None
+    tuned = _fine_tune(request, images, frozen, options)
+    if tuned and tuning_wins(request, frozen, tuned):
+        plan.say(f"Chose {tuned.info['settings']['backbone']}, fine-tuned.")
+        return tuned
+    if tuned:
+        plan.say(f"Chose {frozen.name}: fine-tuning was not clearly better.")
+    frozen.grow(share=0.9)
+    return None
 
 
 def _fine_tune(
@@ -124,39 +135,6 @@ def _fine_tune(
         return None
 
 
-def _compare(request: Request, frozen: Frozen, tuned: Model) -> str:
-    """Fine-tuning has to win beyond doubt, because it learns the source's quirks more readily."""
-    seed, network = request.wishes.settings.seed, place(tuned.classifier, request.device)
-    # The same pictures at its own size. It may have trained on one, if sizes split them otherwise.
-    images = request.images(tuned.decoding.size)
-    trained_on = set(split_source(images, tuned.info["settings"])[0].paths)
-    trial = frozen.trial.subset([path not in trained_on for path in frozen.trial.paths])
-    rows = {path: row for row, path in enumerate(images.paths)}
-    twins = images.subset([rows[path] for path in trial.paths])
-
-    @torch.no_grad()
-    def logits(classifier: Any, pictures: ImageSet) -> list[torch.Tensor]:
-        copies = [features_of(classifier, pictures, kinds, seed) for kinds in (CLEAN, UNTRAINED)]
-        return [classifier.head(features.to(request.device)).cpu() for features in copies]
-
-    def tuning_wins() -> bool:
-        result = duel(theirs, logits(frozen.probe, trial), labels_of(trial))
-        request.plan.say(
-            f"On held-out images and copies with shifts that neither trained on, fine-tuned scores "
-            f"{result.first:.0%} and frozen {result.second:.0%} (gap ± {result.error:.0%})."
-        )
-        lead = 0 if frozen.fit.anchors is None else ANCHORED_LEAD
-        return result.first - result.second > result.error + lead
-
-    theirs = logits(network, twins)
-    if len(trial) and tuning_wins():
-        request.plan.say(f"Chose {tuned.info['settings']['backbone']}, fine-tuned.")
-        return "tuned"
-    frozen.grow(share=0.9)
-    request.plan.say(f"Chose {frozen.name}: fine-tuning was not clearly better.")
-    return "frozen"
-
-
 def _field_images(field: Any, decoding: Any, strict: bool) -> ImageSet:
     images = load_images(field, decoding, strict=strict)
     if not len(images):
@@ -164,24 +142,24 @@ def _field_images(field: Any, decoding: Any, strict: bool) -> ImageSet:
     return images
 
 
-def _adapt_to_field(request: Request, run: Path, field: Any, count: int) -> Path | None:
+def _adapt_to_field(request: Request, run: Path, field: Any, count: int) -> Path:
     model, out = load(run), request.plan.candidate("adapted")
     images = _field_images(field, model.decoding, request.strict)
     sample = images.subset(content_order(images)[:count])
     adapted = adapt(model, sample, out=out, device=str(request.device), overwrite=True)
     record = adapted.info["adaptations"][-1]
     request.plan.reasons.append(f"On {len(sample)} field images: {record['decision']}")
-    return out if record["changed"] else None
+    return out if record["changed"] else run
 
 
-def _install(request: Request, run: Path, adapted: Path | None) -> None:
+def _install(request: Request, run: Path, model: Path) -> None:
     """Make the winner the folder's run. Its card comes last, since that marks it as finished."""
     plan, out = request.plan, request.plan.folder.path
-    card = read_json((adapted or run) / CARD)
-    card["adapter"] = "none" if adapted else "auto"
+    card = read_json(model / CARD)
+    card["adapter"] = "none" if card["info"].get("adaptations") else "auto"
     card["info"]["auto"] = {"reasons": plan.reasons, "seconds": round(request.clock.spent, 1)}
     for name in FILES:
-        origin = adapted if adapted and name.endswith(".safetensors") else run
+        origin = model if name.endswith(".safetensors") else run
         if name != CARD and (origin / name).exists():
             _link(origin / name, out / name)
     write_json(out / CARD, card)

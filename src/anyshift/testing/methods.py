@@ -80,7 +80,11 @@ def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: n
         text=True,
     )
     require(child.returncode == 0, f"{name}'s model failed in a new process:\n{child.stderr}")
-    here = predict(Model(live, model.classes, model.decoding), pixels, device="cpu")
+    here = predict(
+        Model(live, model.classes, model.decoding, temperature=model.temperature),
+        pixels,
+        device="cpu",
+    )
     with np.load(root / "answers.npz") as there:
         same = [row.label for row in here] == list(there["labels"]) and np.allclose(
             [row.confidence or 0 for row in here], there["confidence"], atol=1e-5

@@ -1,0 +1,121 @@
+"""The fine-tuned candidate against a frozen one, and then together with one."""
+
+import dataclasses
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from anyshift.auto.frozen import PARTNER, Frozen, open_encoder
+from anyshift.auto.request import Request
+from anyshift.auto.trial import CLEAN, UNTRAINED, balanced_accuracy, duel, features_of, labels_of
+from anyshift.data import ImageSet
+from anyshift.models.backbone import cache_features
+from anyshift.models.bundle import Model
+from anyshift.models.classifier import Classifier
+from anyshift.models.devices import place
+from anyshift.models.ensemble import join
+from anyshift.training.calibrating import calibrated, fit_temperature
+from anyshift.training.sources import split_source
+
+ANCHORED_LEAD = 0.1  # by which fine-tuning must beat an anchored head, beyond doubt
+
+
+@dataclasses.dataclass(frozen=True)
+class Answers:
+    """Two candidates' logits on held-out images, and on copies with shifts new to both."""
+
+    images: ImageSet
+    tuned: list[Tensor]
+    frozen: list[Tensor]
+
+
+def tuning_wins(request: Request, frozen: Frozen, tuned: Model) -> bool:
+    """It has to win beyond doubt, because it learns the source's quirks more readily."""
+    if (answers := _answers(request, frozen, tuned)) is None:
+        return False
+    result = duel(answers.tuned, answers.frozen, labels_of(answers.images))
+    request.plan.say(
+        f"On held-out images and copies with shifts that neither trained on, fine-tuned scores "
+        f"{result.first:.0%} and frozen {result.second:.0%} (gap ± {result.error:.0%})."
+    )
+    lead = 0 if frozen.fit.anchors is None else ANCHORED_LEAD
+    return result.first - result.second > result.error + lead
+
+
+def with_partner(request: Request, rival: Frozen, tuned: Model) -> Path | None:
+    """The folder of `tuned` joined with a frozen encoder, unless that is too slow or does harm.
+
+    The two make different mistakes under a real shift, which the source cannot show.
+    """
+    partner = rival
+    if rival.name not in PARTNER and "backbone" not in request.wishes.frozen:
+        if (encoder := open_encoder(request, rival.classes, PARTNER)) is None:
+            return None
+        partner = Frozen(request, encoder)
+    if partner.name not in PARTNER or not (answers := _answers(request, partner, tuned)):
+        return None
+    # Each is trusted as far as it has earned, the shifted copies included.
+    labels = labels_of(answers.images)
+    a, b = (
+        1 / fit_temperature(torch.cat(side), labels.repeat(len(side)))
+        for side in (answers.tuned, answers.frozen)
+    )
+    together = [a * x + b * y for x, y in zip(answers.tuned, answers.frozen, strict=True)]
+    result = duel(together, answers.tuned, labels)
+    harms = result.second - result.first > 2 * result.error
+    request.plan.say(
+        f"With {partner.name} it scores {result.first:.0%}, and alone {result.second:.0%}: "
+        + ("it stays alone." if harms else "both are kept, since they err differently.")
+    )
+    if harms:
+        return None
+    out = request.plan.candidate("ensemble")
+    _ensemble(request, tuned, partner, (a, b), answers.images, together[0]).save(out)
+    return out
+
+
+def _ensemble(
+    request: Request,
+    tuned: Model,
+    partner: Frozen,
+    weights: tuple[float, float],
+    held_out: ImageSet,
+    logits: Tensor,
+) -> Model:
+    assert tuned.classifier.reference is not None, "it held images out"
+    gain = float(tuned.classifier.reference.features.norm(dim=1).mean())
+    both = place(join(tuned.classifier, partner.probe, weights, gain), request.device)
+    cache_features(both)
+    # Its source is the same, but as decoded at the encoder's size.
+    images, labels = request.images(held_out.decoding.size), labels_of(held_out)
+    data = tuned.info["data"] | {
+        "fingerprint": images.fingerprint,
+        "validation_fingerprint": split_source(images, tuned.info["settings"])[1].fingerprint,
+    }
+    validation = {
+        "loss": torch.nn.functional.cross_entropy(logits, labels).item(),
+        "accuracy": (logits.argmax(1) == labels).float().mean().item(),
+        "balanced_accuracy": balanced_accuracy(logits, labels),
+    }
+    info = tuned.info | {"data": data, "validation": validation, "partner": partner.settings()}
+    return calibrated(Model(both, tuned.classes, images.decoding, info=info), held_out)
+
+
+def _answers(request: Request, frozen: Frozen, tuned: Model) -> Answers | None:
+    # The same pictures at its own size. It may have trained on one, if sizes split them otherwise.
+    images = request.images(tuned.decoding.size)
+    trained_on = set(split_source(images, tuned.info["settings"])[0].paths)
+    trial = frozen.trial.subset([path not in trained_on for path in frozen.trial.paths])
+    if not len(trial):
+        return None
+    rows = {path: row for row, path in enumerate(images.paths)}
+    twins, seed = images.subset([rows[path] for path in trial.paths]), request.wishes.settings.seed
+
+    @torch.no_grad()
+    def logits(classifier: Classifier, pictures: ImageSet) -> list[Tensor]:
+        copies = [features_of(classifier, pictures, kinds, seed) for kinds in (CLEAN, UNTRAINED)]
+        return [classifier.head(features.to(request.device)).cpu() for features in copies]
+
+    network = place(tuned.classifier, request.device)
+    return Answers(trial, logits(network, twins), logits(frozen.probe, trial))

@@ -3,8 +3,9 @@ from typing import Any
 from pydantic import Field
 from torch import Tensor, nn
 
-from anyshift.adapters.base import ADAPTERS, Adapter
-from anyshift.adapters.norms import PooledStatistics, batch_moments, write_statistics
+from anyshift.adapters.base import ADAPTERS
+from anyshift.adapters.norms import batch_moments
+from anyshift.adapters.pooling import PoolingAdapter
 from anyshift.core.settings import Settings
 from anyshift.models.backbone import Needs, batch_norms
 from anyshift.models.classifier import Classifier
@@ -15,7 +16,7 @@ class SourceMixSettings(Settings):
 
 
 @ADAPTERS.register
-class SourceMix(Adapter):
+class SourceMix(PoolingAdapter):
     """Batch norm with a fixed mix of the source's statistics and each test batch's.
 
     Means and unbiased variances are mixed separately. No batch affects the next.
@@ -33,17 +34,6 @@ class SourceMix(Adapter):
         super().__init__(classifier, settings)
         layers = batch_norms(self.classifier).values()
         self.sources = nn.ModuleList(_Source(layer, settings.alpha) for layer in layers)
-        self.pooled = PooledStatistics(self.classifier)
-
-    def forward(self, x: Tensor) -> Tensor:
-        logits = self.classifier(x)
-        self.pooled.add(self.classifier, len(x))
-        return logits
-
-    def frozen(self) -> Classifier:
-        classifier = self.plain_copy()
-        write_statistics(classifier, self.pooled.mean, self.pooled.var)
-        return classifier
 
 
 class _Source(nn.Module):

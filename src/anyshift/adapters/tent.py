@@ -1,9 +1,10 @@
 from pydantic import Field
 from torch import Tensor, nn
 
-from anyshift.adapters.base import ADAPTERS, Adapter
-from anyshift.adapters.entropy import EntropyDescent, EntropySettings
-from anyshift.adapters.norms import PooledStatistics, use_batch_statistics, write_statistics
+from anyshift.adapters.base import ADAPTERS
+from anyshift.adapters.entropy import EntropySettings
+from anyshift.adapters.norms import use_batch_statistics
+from anyshift.adapters.pooling import PoolingAdapter
 from anyshift.models.backbone import Backbone, Needs, batch_norms
 from anyshift.models.classifier import Classifier
 
@@ -27,7 +28,7 @@ class _NeedsScales(Needs):
 
 
 @ADAPTERS.register
-class Tent(Adapter):
+class Tent(PoolingAdapter):
     """Batch statistics, and entropy minimisation on the norm layers' scales and shifts.
 
     The defaults are those of the authors' code for CIFAR. Unlike that code, this leaves dropout
@@ -42,15 +43,6 @@ class Tent(Adapter):
     def __init__(self, classifier: Classifier, settings: TentSettings) -> None:
         super().__init__(classifier, settings)
         use_batch_statistics(self.classifier)
-        self.pooled = PooledStatistics(self.classifier)
-        self.descent = EntropyDescent(scales_and_shifts(self.classifier), settings)
 
-    def forward(self, x: Tensor) -> Tensor:
-        logits = self.descent(self.classifier, x)
-        self.pooled.add(self.classifier, len(x))
-        return logits
-
-    def frozen(self) -> Classifier:
-        classifier = self.plain_copy()
-        write_statistics(classifier, self.pooled.mean, self.pooled.var)
-        return classifier
+    def answer(self, x: Tensor) -> Tensor:
+        return self.descent(self.classifier, x)

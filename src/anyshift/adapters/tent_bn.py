@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from anyshift.adapters.base import ADAPTERS, Adapter
 from anyshift.adapters.entropy import EntropyDescent, EntropySettings
-from anyshift.adapters.norms import PooledStatistics, use_batch_statistics
+from anyshift.adapters.norms import use_batch_statistics
+from anyshift.adapters.pooling import PooledStatistics
 from anyshift.adapters.t3a import T3A
 from anyshift.models.classifier import Classifier
 

@@ -2,7 +2,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from anyshift.adapters.base import ADAPTERS
-from anyshift.adapters.entropy import EntropySettings
+from anyshift.adapters.entropy import EntropyDescent, EntropySettings
 from anyshift.adapters.norms import use_batch_statistics
 from anyshift.adapters.pooling import PoolingAdapter
 from anyshift.models.backbone import Backbone, Needs, batch_norms
@@ -43,6 +43,7 @@ class Tent(PoolingAdapter):
     def __init__(self, classifier: Classifier, settings: TentSettings) -> None:
         super().__init__(classifier, settings)
         use_batch_statistics(self.classifier)
+        self.descent = EntropyDescent(scales_and_shifts(self.classifier), settings)
 
     def answer(self, x: Tensor) -> Tensor:
         return self.descent(self.classifier, x)

@@ -18,7 +18,11 @@ from anyshift.testing.adapters import check_on
 from tests.tiny import tiny_backbone, tiny_batch
 
 DOCS = Path(__file__).parents[2] / "docs" / "adapters.md"
-OPTIONS = {"branched": {"branches": 2, "shared": 2, "reweight": True}}
+ENCODER = create_backbone("test_vit", 16, "none").spec.model_dump(mode="json")
+OPTIONS = {
+    "branched": {"branches": 2, "shared": 2, "reweight": True},
+    "ensemble": {"encoder": ENCODER, "gain": 1.0},
+}
 
 every_adapter = pytest.mark.parametrize("name", list(ADAPTERS))
 

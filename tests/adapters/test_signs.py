@@ -7,11 +7,13 @@ from torch.nn import functional as F
 
 from anyshift.adapters import signs
 from anyshift.adapters.memory import sample
-from anyshift.adapters.tracking import Depth, FieldStatistics
+from anyshift.adapters.pooling import read_statistics
+from anyshift.adapters.tracking import HALFWAY, Depth, FieldStatistics
 from anyshift.adapters.verdict import Comparison
 from anyshift.models.classifier import Classifier
 from anyshift.models.reference import Reference
 from anyshift.models.zoo import SCRATCH, create_backbone
+from tests.adapters.scenes import labels, patch_reader, patches
 
 MILD = Comparison(
     changed=0.3,
@@ -40,6 +42,7 @@ SEVERE = {"changed_early": 0.5, "spread": 1.8, "lead": 0.85, "before": 0.7, "aft
         ({"lead": 0.95}, Depth.NONE),
         ({"shift": 0.0}, Depth.NONE),
         (SEVERE, Depth.ALL),
+        (SEVERE | {"before": 0.35}, HALFWAY),
         (SEVERE | {"runs": 5}, Depth.EARLY),
         (SEVERE | {"after": 0.5}, Depth.EARLY),
         (SEVERE | {"after": 0.5, "left": 0.5}, Depth.NONE),
@@ -97,3 +100,14 @@ def test_the_early_layers_of_a_resnet(size, early):
     statistics.compare(model, torch.ones(1, 3, size, size), 0)
     depths = [depth for *_, depth in statistics._pairs(model)]
     assert depths == [Depth.EARLY] * early + [Depth.ALL] * (20 - early)
+
+
+def test_halfway_moves_the_deep_statistics_half_as_far():
+    model = patch_reader()
+    statistics, means = FieldStatistics(model), {}
+    statistics.compare(model, patches(labels(32), glare=5), 0)
+    for depth in (*Depth, HALFWAY):
+        statistics.use(model, depth)
+        means[depth], _ = read_statistics(model)
+    assert not torch.allclose(means[Depth.EARLY], means[Depth.ALL])
+    torch.testing.assert_close(means[HALFWAY], (means[Depth.EARLY] + means[Depth.ALL]) / 2)

@@ -8,16 +8,17 @@ from torch import Tensor, nn
 from anyshift.adapters.base import Batches
 from anyshift.adapters.memory import Latest, sample
 from anyshift.adapters.signs import FEWEST, TOO_FEW, shift
-from anyshift.adapters.tracking import Depth, FieldStatistics
+from anyshift.adapters.tracking import HALFWAY, Depth, FieldStatistics
 from anyshift.adapters.verdict import Comparison
 from anyshift.models.classifier import Classifier
 
 WINDOW = 128  # the examined images of a stream that a verdict rests on
 SURVEYED, SURVEY_BATCH = 512, 64  # images of a folder
 
-ACTIONS = {
+ACTIONS: dict[float, str] = {
     Depth.NONE: "Left the model as it is",
     Depth.EARLY: "Renormalised the early layers",
+    HALFWAY: "Renormalised the early layers, and the others halfway",
     Depth.ALL: "Renormalised all layers",
 }
 
@@ -54,7 +55,9 @@ class Renormalising(nn.Module):
         self.features.add(z)
         if len(self.features.rows) == WINDOW:
             self.rest.fill_(len(chunk))
-        return classifier.head(z[-len(x) :, self._decide(classifier)])
+        depth, z = self._decide(classifier), z[-len(x) :]
+        # Halfway, the mean of the two passes at hand saves a fourth.
+        return classifier.head((z[:, math.floor(depth)] + z[:, math.ceil(depth)]) / 2)
 
     def survey(self, classifier: Classifier, batches: Batches) -> None:
         images = sample(batches(), SURVEYED)
@@ -84,7 +87,7 @@ class Renormalising(nn.Module):
         moved = shift(z[:, Depth.NONE], logits[:, Depth.NONE].argmax(1), classifier.reference)
         return Comparison.of(logits, moved, ordered=not self.surveyed)
 
-    def _decide(self, classifier: Classifier) -> Depth:
+    def _decide(self, classifier: Classifier) -> float:
         depth, _ = self.comparison(classifier).verdict()
         self.statistics.use(classifier, depth)
         return depth

@@ -24,15 +24,18 @@ class Depth(IntEnum):
     ALL = 2
 
 
+HALFWAY = (Depth.EARLY + Depth.ALL) / 2  # the deep layers use half of the field's
+
+
 class FieldStatistics(nn.Module):
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.layers: Any = nn.ModuleList(map(_Layer, batch_norms(network).values()))
 
-    def use(self, network: nn.Module, depth: Depth) -> None:
+    def use(self, network: nn.Module, depth: float) -> None:
         """Write the field's statistics into `network` down to `depth`, and the source's below."""
         for norm, layer, own in self._pairs(network):
-            layer.write(norm, field=own <= depth)
+            layer.write(norm, min(max(depth + 1 - own, 0), 1))
 
     def compare(self, network: Classifier, x: Tensor, horizon: float) -> Tensor:
         """Learn from `x`, and return its features at each depth as `(image, depth, width)`.
@@ -96,10 +99,10 @@ class _Layer(nn.Module):
         share = len(x) / float(self.images.clamp_(max=self.horizon).add_(len(x)))
         between = share * (1 - share) * (batch[0] - self.field[0]).square()
         self.field.lerp_(batch, share)[1].add_(between)
-        self.write(norm, field=True)
+        self.write(norm, 1)
 
-    def write(self, norm: Any, *, field: bool) -> None:
-        trust = float(self.images / (self.images + SOURCE_IMAGES)) if field else 0.0
+    def write(self, norm: Any, share: float) -> None:
+        trust = share * float(self.images / (self.images + SOURCE_IMAGES))
         mean, var = self.source.lerp(self.field, trust) if trust else self.source
         norm.running_mean.copy_(mean)
         norm.running_var.copy_(var)

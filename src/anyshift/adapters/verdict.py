@@ -12,10 +12,10 @@ from typing import Self
 from torch import Tensor
 
 from anyshift.adapters.signs import FEWEST, SHIFTED, UNCHANGED, pile, runs
-from anyshift.adapters.tracking import Depth
+from anyshift.adapters.tracking import HALFWAY, Depth
 
 EVEN, LOPSIDED = 0.06, 0.14  # piles below which all layers, or the early ones, are safe
-ARTEFACT = 0.25  # a pile that shrinks to this share of itself was due to style
+ARTEFACT, MOSTLY_ARTEFACT = 0.25, 0.4  # a pile that shrinks to such a share was due to style
 RUNS = 2.5  # standard errors
 SEVERE_CHANGE, SEVERE_SPREAD, SEVERE_SHIFT = 0.3, 1.25, 0.3
 ERASED = 0.75  # a winner's lead that falls to this share was a real class's
@@ -70,7 +70,7 @@ class Comparison:
         distorted = max(self.spread, 1 / max(self.spread, 1e-12)) > SEVERE_SPREAD
         return self.shift > SEVERE_SHIFT or (distorted and self.lead > ERASED)
 
-    def verdict(self) -> tuple[Depth, str]:
+    def verdict(self) -> tuple[float, str]:
         """The depth to use, and why."""
         if self.changed <= UNCHANGED:
             return Depth.NONE, "renormalising changes too few answers to matter"
@@ -90,13 +90,15 @@ class Comparison:
             return Depth.EARLY, "the answers get surer, and deeper layers add little"
         return Depth.ALL, "the answers get surer, and no class dominates"
 
-    def _under_severe_shift(self) -> tuple[Depth, str]:
+    def _under_severe_shift(self) -> tuple[float, str]:
         dissolved = self.after < min(LOPSIDED, ARTEFACT * self.before)
         if self.runs <= RUNS and (dissolved or (self.after < EVEN and self.lead > 1)):
             return Depth.ALL, "the style has shifted severely, and no class dominates"
-        if self.left < max(EVEN, min(LOPSIDED, self.before / 2)):
-            return Depth.EARLY, "the style has shifted severely, but the classes may be uneven"
-        return Depth.NONE, "the style has shifted, but one class dominates and would be subtracted"
+        if self.left >= max(EVEN, min(LOPSIDED, MOSTLY_ARTEFACT * self.before)):
+            return Depth.NONE, "the style has shifted, but the dominant class would be subtracted"
+        if self.runs <= RUNS and self.after < LOPSIDED:
+            return HALFWAY, "the style has shifted severely, and the classes may be uneven"
+        return Depth.EARLY, "the style has shifted severely, but one class may dominate for now"
 
 
 def _votes(logits: Tensor) -> Tensor:

@@ -53,7 +53,7 @@ def test_by_default_frozen_features_are_kept_when_they_do(command, tmp_path, tin
     assert anyshift.evaluate(out, tints(30, seed=1)).accuracy == 1
     assert len(training_split(model)[1]) == len(model.classifier.reference) == 9
     assert not (out / ".candidates").exists()
-    assert command("report", out, "--out", tmp_path / "report.html")[0] == 0
+    assert command("report", out, "--data", data, "--out", tmp_path / "report.html")[0] == 0
 
     assert "already holds this run" in command("train", data, "--out", out)[2]
     for flags, cause in [(["--budget", "1h"], "budget was 10m"), (["--method", "erm"], "method")]:

@@ -53,7 +53,7 @@ def open_encoder(request: Request, classes: int, choices: dict[str, int]) -> Bac
             return create_backbone(s.backbone, s.size, s.weights)
     speed = plan.decide("gigaflops", lambda: gigaflops(request.device))
     for name, cost in choices.items():
-        seconds = cost * (OVERHEAD + FEWEST + FEWEST_A_CLASS * classes) / (0.7 * speed)
+        seconds = cost * (OVERHEAD + FEWEST + (FEWEST_A_CLASS + 1) * classes) / (0.7 * speed)
         if not plan.decide(f"{name}: affordable", partial(request.clock.affords, seconds)):
             plan.say(f"{name} is too slow on this machine for the time that is left.")
             continue

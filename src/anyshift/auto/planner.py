@@ -23,7 +23,8 @@ from anyshift.data.sampling import content_order
 from anyshift.evaluation.adapt import adapt
 from anyshift.models.bundle import CARD, Model, load
 from anyshift.models.devices import pick_device
-from anyshift.models.hub import Unavailable
+from anyshift.models.hub import Unavailable, announce
+from anyshift.models.zoo import PRETRAINED, describe
 from anyshift.training.run_folder import FILES, RunFolder
 from anyshift.training.sources import require_classes
 from anyshift.training.train import train
@@ -124,6 +125,9 @@ def _fine_tune(
         plan.say(f"Chose {frozen.name}: fine-tuning might do better, but needs a larger --budget.")
         return None
     plan.say(("Frozen features are not enough. " if frozen else "") + describe_tuning(settings))
+    backbone = describe(settings["backbone"])
+    if backbone.library == "timm" and settings.get("weights", PRETRAINED) == PRETRAINED:
+        announce(f"timm/{backbone.name}")
     try:
         return train(request.data, plan.candidate("tuned"), settings=settings, **options)
     except Unavailable as error:

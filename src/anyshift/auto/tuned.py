@@ -11,6 +11,7 @@ from anyshift.auto.request import TUNED_METHOD, Request
 from anyshift.auto.symmetry import symmetries
 from anyshift.core.settings import merge
 from anyshift.data import ImageSet
+from anyshift.models.backbone import Backbone
 from anyshift.models.devices import place
 from anyshift.models.zoo import DEFAULT_BACKBONE, SCRATCH, create_backbone
 
@@ -24,6 +25,7 @@ LADDER = (
 BATCH_SIZE = 32
 MOST_EPOCHS, FEWEST_EPOCHS = 30, 6
 FEWEST_STEPS = 300  # a small set gets more epochs
+SHORTEST_EPOCH = 6 * BATCH_SIZE  # a shorter one costs as much, for its checkpoint
 SHORT_OF_TIME = 10  # with fewer epochs than this, the lower stages are frozen to gain some
 SLACK = 1.25  # augmentation, validation and checkpoints, on top of the network's own time
 STARTING_STEPS = 15  # building and saving take about as long
@@ -33,7 +35,9 @@ def tuned_settings(request: Request, images: ImageSet, seconds: float) -> dict[s
     """The settings of an ordinary run that takes about `seconds`."""
     wishes, s = request.wishes, request.wishes.settings
     count = max(round(len(images) * (1 - s.validation)), 2)
-    wanted = s.epochs or max(MOST_EPOCHS, math.ceil(FEWEST_STEPS * BATCH_SIZE / count))
+    wanted = s.epochs or max(
+        MOST_EPOCHS, math.ceil(FEWEST_STEPS * BATCH_SIZE / max(count, SHORTEST_EPOCH // 2))
+    )
     until = request.clock.spent + seconds
 
     def passes(backbone: str, size: int, freeze: int) -> float:
@@ -41,15 +45,15 @@ def tuned_settings(request: Request, images: ImageSet, seconds: float) -> dict[s
         rate = _rate(backbone, size, freeze, request.device) / SLACK
         return max(rate * (until - request.clock.spent) - STARTING_STEPS * BATCH_SIZE, 0)
 
-    rungs = _rungs(request, images)
+    rungs, epoch = _rungs(request, images), max(count, SHORTEST_EPOCH)
     (backbone, size), freeze = rungs[0], s.freeze
     afforded = passes(backbone, size, freeze)
     for larger in rungs[1:]:
-        if afforded < 1.5 * wanted * count or (there := passes(*larger, freeze)) < wanted * count:
+        if afforded < 1.5 * wanted * epoch or (there := passes(*larger, freeze)) < wanted * epoch:
             break
         (backbone, size), afforded = larger, there
     if afforded < SHORT_OF_TIME * count and s.weights != SCRATCH and "freeze" not in wishes.tuned:
-        freeze = 1 if backbone == DEFAULT_BACKBONE else 3
+        freeze = 1 if backbone == DEFAULT_BACKBONE else 3 * _network(backbone, size).spec.staged
         afforded = passes(backbone, size, freeze)
 
     # Where time is short, fewer images are seen several times rather than all of them once.
@@ -60,7 +64,7 @@ def tuned_settings(request: Request, images: ImageSet, seconds: float) -> dict[s
         "backbone": backbone,
         "size": size,
         "freeze": freeze,
-        "epochs": int(np.clip(afforded / min(limit, count), 1, wanted)),
+        "epochs": int(np.clip(afforded / max(min(limit, count), SHORTEST_EPOCH), 1, wanted)),
         "limit": limit if limit < count else None,
         "validation_limit": max(limit // 8, 200) if limit < count else None,
         "batch_size": BATCH_SIZE,
@@ -93,10 +97,14 @@ def _rungs(request: Request, images: ImageSet) -> list[tuple[str, int]]:
     return list(dict.fromkeys(chosen))
 
 
+def _network(name: str, size: int) -> Backbone:
+    with torch.random.fork_rng(devices=[]):
+        return create_backbone(name, size, SCRATCH)
+
+
 def _rate(name: str, size: int, freeze: int, device: torch.device) -> float:
     """Images a second through a training step."""
-    with torch.random.fork_rng(devices=[]):
-        network = place(create_backbone(name, size, SCRATCH), device)
+    network = place(_network(name, size), device)
     network.freeze(freeze if network.spec.staged else 0)
     count = BATCH_SIZE if device.type != "cpu" or size <= 112 else BATCH_SIZE // 4
     x = torch.rand(count, 3, size, size, generator=torch.Generator().manual_seed(0))

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,9 +39,16 @@ def fetch(name: str, file: str) -> Path:
         raise UserError(f"{name}: has no {file}.{hint}")
     with _reaching(name, file):
         if file == WEIGHTS:
-            size = hub.get_hf_file_metadata(hub.hf_hub_url(name, file)).size or 0
-            log.info(f"Downloading {name} ({size / 1e6:,.0f} MB), once")
+            announce(name)
         return Path(hub.hf_hub_download(name, file))
+
+
+def announce(name: str) -> None:
+    """Say how large the weights are, if they have to be downloaded and the hub tells."""
+    if not on_disk(name, WEIGHTS):
+        with suppress(Exception):  # the download itself reports what is wrong
+            size = hub.get_hf_file_metadata(hub.hf_hub_url(name, WEIGHTS)).size or 0
+            log.info(f"Downloading {name} ({size / 1e6:,.0f} MB), once")
 
 
 def read_config(name: str) -> dict[str, Any]:

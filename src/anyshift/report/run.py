@@ -18,6 +18,7 @@ from anyshift.core.settings import flatten
 from anyshift.data import ImageSet, load_images
 from anyshift.evaluation.inference import Run, open_adapter
 from anyshift.evaluation.metrics import true_labels
+from anyshift.models.backbone import cache_features
 from anyshift.models.bundle import CARD, RUN_RECORD, Model, check_format, load
 from anyshift.models.devices import pick_device, place
 from anyshift.report.curves import mad_chart, read_lines, training_charts
@@ -129,6 +130,7 @@ def _score(
     plain = adapter
     if held_out and not scoring.adapt and adapter.name != "none":
         plain = place(create_adapter("none", model.classifier), pick_device(scoring.device))
+        cache_features(plain)
     pairs = [(plain, images) for images in held_out] + [(adapter, images) for images in targets]
     return [score_set(model, *pair, scoring) for pair in pairs]
 

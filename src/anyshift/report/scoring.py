@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshift.adapters import Adapter
+from anyshift.adapters import Adapter, create_adapter
 from anyshift.data import ImageSet
 from anyshift.evaluation.calibration import Calibration, calibration
 from anyshift.evaluation.inference import run_stream
@@ -67,8 +67,9 @@ class Scored:
 def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring) -> Scored:
     labels = true_labels(images, model.classes)
     order = stream_order("shuffled", labels, scoring.seed)
+    surveys = adapter.name == "auto"  # as in `evaluate`; its model then stands still
     probabilities = run_stream(
-        adapter, images, order, scoring.batch_size, temperature=model.temperature
+        adapter, images, order, scoring.batch_size, survey=surveys, temperature=model.temperature
     )
     answers, confidence = probabilities.argmax(1), probabilities.max(1)
     known, right = labels >= 0, answers == labels
@@ -78,7 +79,8 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
     wrong = np.flatnonzero(known & ~right)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     asked = dict(zip(worst.tolist(), answers[worst].tolist(), strict=True))
-    maps = explain_answers(adapter, images, order, scoring.batch_size, asked)
+    explained = create_adapter("none", adapter.frozen()) if surveys else adapter
+    maps = explain_answers(explained, images, order, scoring.batch_size, asked)
 
     def mistake(index: int) -> Mistake:
         picture = thumbnail(images.pixels([index])[0])

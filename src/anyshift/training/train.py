@@ -58,14 +58,7 @@ def train(
     tensorboard: bool = False,
     **keywords: Any,
 ) -> Model:
-    """Train on `data`, any labelled source or a list of them, and save the model in `out`.
-
-    Keywords such as `method="l2gp"` or `size=64` are laid over `settings`, such as
-    `{"l2gp.alpha": 0.5}`, and those over the TOML file `config`. `backbone` may be your own
-    `nn.Module` that returns features.
-
-    The same call again resumes an unfinished run, and returns a finished one untouched.
-    """
+    """One method in the loop, by default ERM. The arguments are those of `anyshift.train`."""
     values = merge(settings or {}, keywords)
     module = values.pop("backbone") if isinstance(values.get("backbone"), nn.Module) else None
     asked = _read_settings(config, values)

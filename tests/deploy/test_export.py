@@ -32,7 +32,9 @@ def reusing(path, monkeypatch):
     monkeypatch.setattr(graph, "trace", lambda _: onnx.load(path))
 
 
-@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"linear", "probe", "ensemble"}))
+@pytest.mark.parametrize(
+    "architecture", sorted(set(ARCHITECTURES) - {"linear", "probe", "ensemble"})
+)
 def test_each_architecture_gives_its_answers_with_adapted_statistics(tmp_path, architecture):
     options = {"branched": {"branches": 2, "shared": 3, "reweight": True}}.get(architecture)
     model = tiny_model(architecture, shallow_backbone, options, temperature=0.1)

@@ -18,7 +18,7 @@ import torch
 from auto_sets import PACS, PACS_SAMPLE, pacs_sample
 
 import anyshift
-from anyshift.core.files import write_json
+from anyshift.core.files import read_json, write_json
 from anyshift.models.devices import place
 from anyshift.studies.provenance import provenance
 
@@ -26,17 +26,23 @@ RESULTS = Path(__file__).parent / "results" / "auto_time.json"
 ROUNDS, BATCH_SIZE = 3, 8
 
 
-def timed_training(root: Path, out: Path, caches: dict[str, Path], *flags: str) -> dict[str, Any]:
+def timed_training(root: Path, out: Path, caches: dict[str, Path], *flags: str) -> int:
     command = [sys.executable, "-m", "anyshift", "train", root / "pacs" / "photo", "--out", out]
     started = time.monotonic()
     subprocess.run([*command, *flags], env=os.environ | caches, check=True)
-    seconds, model = time.monotonic() - started, anyshift.load(out)
+    return round(time.monotonic() - started)
+
+
+def training_times(root: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary)
+        cold = {"ANYSHIFT_CACHE": folder / "cache", "HF_HUB_CACHE": folder / "hub"}
+        seconds = {name: timed_training(root, folder / name, cold) for name in ("cold", "again")}
+        cold["ANYSHIFT_CACHE"] = folder / "another"
+        seconds["3m"] = timed_training(root, folder / "3m", cold, "--budget", "3m")
+        model = anyshift.load(folder / "3m")
     targets = [pacs_sample(root, name, model.decoding, 0, PACS_SAMPLE) for name in PACS[1:]]
-    return {
-        "seconds": round(seconds),
-        "training_images": model.info["data"]["training_images"],
-        "accuracy": anyshift.evaluate(model, *targets).accuracy,
-    }
+    return {"seconds": seconds, "3m_accuracy": anyshift.evaluate(model, *targets).accuracy}
 
 
 @torch.no_grad()
@@ -58,17 +64,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
     parser.add_argument("--runs", type=Path, default=Path("runs"))
+    parser.add_argument("--only", choices=("training", "student"))
     given = parser.parse_args()
-    results: dict[str, Any] = {"provenance": provenance("cpu")}
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        cold = {"ANYSHIFT_CACHE": folder / "cache", "HF_HUB_CACHE": folder / "hub"}
-        results["cold"] = timed_training(given.root, folder / "cold", cold)
-        results["again"] = timed_training(given.root, folder / "again", cold)
-        cold["ANYSHIFT_CACHE"] = folder / "another"
-        results["3m"] = timed_training(given.root, folder / "3m", cold, "--budget", "3m")
-    speeds = images_a_second(given.runs / "pacs-photo-auto", given.runs / "student")
-    results["images_a_second"] = dict(zip(("teacher", "student"), speeds, strict=True))
+    results = (read_json(RESULTS) if RESULTS.exists() else {}) | {"provenance": provenance("cpu")}
+    if given.only != "student":
+        results |= training_times(given.root)
+    if given.only != "training":
+        speeds = images_a_second(given.runs / "pacs-photo-auto", given.runs / "student")
+        results["images_a_second"] = dict(zip(("teacher", "student"), speeds, strict=True))
     write_json(RESULTS, results)
     print(results)
 

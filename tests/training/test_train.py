@@ -36,6 +36,7 @@ def contents(folder):
 
 def test_a_run_folder_describes_itself(stripes_run):
     assert set(contents(stripes_run)) == {
+        "reference.safetensors",
         "run.json",
         "model.json",
         "model.safetensors",

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from anyshift.core.errors import UserError
-from anyshift.models.small_maps import SmallMapConv2d
+from anyshift.models.cpu_conv import CpuConv2d
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,6 +38,6 @@ def place(module: M, device: torch.device) -> M:
         for layer in module.modules():
             if isinstance(layer, nn.Conv2d):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-            if device.type == "cpu" and SmallMapConv2d.suits(layer):
-                layer.__class__ = SmallMapConv2d
+            if device.type == "cpu" and CpuConv2d.suits(layer):
+                layer.__class__ = CpuConv2d
     return module

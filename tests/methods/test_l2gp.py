@@ -152,3 +152,11 @@ def test_second_order_gradient_passes_through_attention():
     learner = l2gp(lambda: create_backbone("test_vit", 32, "none")).float()
     sa = first_update(learner, tiny_batch(size=32)).terms["sa"]
     assert gradient(sa, learner.backbone.stages[0]).abs().sum() > 0
+
+
+def test_every_kth_step_carries_the_loss_of_k_steps():
+    lazy = l2gp(every=3)
+    updates = [first_update(lazy, BATCH, Progress(step, 1, 2)) for step in range(4)]
+    assert ["sa" in update.terms for update in updates] == [True, False, False, True]
+    torch.testing.assert_close(updates[0].losses[0][0], total_loss(l2gp(alpha=3)))
+    torch.testing.assert_close(updates[1].losses[0][0], total_loss(l2gp(alpha=0)))

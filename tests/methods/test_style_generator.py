@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from anyshift import UserError
-from anyshift.methods.style_generator import GeneratorSettings, StyleGenerator
+from anyshift.methods.style_generator import GeneratorSettings, StyleGenerator, convolve
 from tests.tiny import (
     MIDWAY,
     changed,
@@ -68,3 +68,12 @@ def test_each_phase_changes_only_its_own_parameters(name):
     generator = {name for name in before if ".generator." in name}
     assert moved[0] == before.keys() - generator
     assert moved[1] == {name for name in generator if ".fixed." not in name}
+
+
+@pytest.mark.parametrize("kind", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+@pytest.mark.parametrize("kernel", [1, 4, 9])
+def test_convolving_by_fft_is_the_layers_own_function(kind, kernel):
+    layer = kind(3, 3, kernel).double()
+    x = torch.randn(2, 3, 13, 10, dtype=torch.float64, requires_grad=True)
+    results = [(y, torch.autograd.grad(y.sin().sum(), x)) for y in (layer(x), convolve(layer, x))]
+    torch.testing.assert_close(*results)

@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Literal
 
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
 from anyshift.methods.base import METHODS, Batch, Method, Progress, Task, Update, replaying
+from anyshift.methods.second_order import SecondOrder
 from anyshift.models.backbone import Backbone
 from anyshift.models.classifier import Classifier
 
@@ -22,6 +24,7 @@ class L2GPSettings(Settings):
         1.0, ge=0, description="shorten the ascent so that lr₊‖∇CE2‖² stays below this; 0 is off"
     )
     warmup: float = Field(0.1, ge=0, le=1, description="share of the run over which α rises from 0")
+    every: int = Field(1, ge=1, description="take L_sa at every k-th step only, at k times α")
     reduction: Literal["mean", "sum"] = Field("mean", description="of L_sa over classes")
     move_head: bool = Field(False, description="let the ascent move c2 as well as W")
     ablation: Literal["none", "A", "B", "C", "D"] = Field(
@@ -63,13 +66,15 @@ class L2GP(Method):
 
     def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
         s, (c1, c2) = self.settings, self.heads
-        with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+        avoiding = s.alpha and s.ablation != "A" and progress.step % s.every == 0
+        # Fused attention has no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), SecondOrder() if avoiding else nullcontext():
             z = self.network.backbone(batch.x)
         ce1, ce2 = F.cross_entropy(c1(z), batch.y), F.cross_entropy(c2(z), batch.y)
         loss, terms = (ce1 + ce2) / 2, {"ce1": ce1, "ce2": ce2}
-        if s.alpha and s.ablation != "A" and batch.other:
+        if avoiding and batch.other:
             terms["sa"], terms["lr_plus"] = self.shortcut_avoidance(ce2, batch.other.x)
-            alpha = s.alpha * (min(1, progress.fraction / s.warmup) if s.warmup else 1)
+            alpha = s.every * s.alpha * (min(1, progress.fraction / s.warmup) if s.warmup else 1)
             loss = loss + alpha * terms["sa"]
         yield Update([(loss, "network")], terms)
 
@@ -88,7 +93,9 @@ class L2GP(Method):
         if s.max_rise:
             squared_norm = torch.stack([g.detach().square().sum() for g in grads]).sum()
             lr_plus = lr_plus.minimum(s.max_rise / squared_norm)
-        W_plus = {name: w + lr_plus * g for (name, w), g in zip(W.items(), grads, strict=True)}
+        W_plus = {
+            name: w.addcmul(g, lr_plus) for (name, w), g in zip(W.items(), grads, strict=True)
+        }
 
         # Both passes make the same random draws, and the one at W₊ writes to scratch statistics.
         scratch = {name: buffer.clone() for name, buffer in f_c2.named_buffers()}

@@ -1,5 +1,8 @@
 """L2D's style generator, which IAI uses too."""
 
+from functools import reduce
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from pydantic import Field, PositiveInt
@@ -27,6 +30,20 @@ class Convolutions(nn.Module):
         self.down = nn.ModuleList(nn.Conv2d(3, 3, k) for k in kernels)
         self.up = nn.ModuleList(nn.ConvTranspose2d(3, 3, k) for k in kernels)
         self.requires_grad_(False)
+
+
+def convolve(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`. The CPU's convolutions are slow with so few channels, so there it is by FFT."""
+    if not x.is_cpu:
+        return layer(x)
+    margin, transposed = layer.kernel_size[0] - 1, layer.transposed
+    size = [side + margin * transposed for side in x.shape[2:]]  # large enough that nothing wraps
+    kernel = torch.fft.rfft2(layer.weight, size)
+    kernel = kernel if transposed else kernel.conj().transpose(0, 1)  # (in, out, …)
+    channels = torch.fft.rfft2(x.contiguous(), size).split(1, dim=1)
+    products = (channel * row for channel, row in zip(channels, kernel, strict=True))
+    y = torch.fft.irfft2(reduce(torch.add, products), size) + layer.bias[:, None, None]
+    return y if transposed else y[:, :, : size[0] - margin, : size[1] - margin]
 
 
 class StyleGenerator(nn.Module):
@@ -59,7 +76,8 @@ class StyleGenerator(nn.Module):
         for down, up, scale, shift in zip(
             convs.down, convs.up, self.scale, self.shift, strict=True
         ):
-            paths.append(torch.tanh(up(scale * F.instance_norm(down(u)) + shift)))
+            restyled = scale * F.instance_norm(convolve(down, u)) + shift
+            paths.append(torch.tanh(convolve(up, restyled)))
 
         w = torch.randn(len(paths)) if random else torch.ones(len(paths))
         # A sum near zero saturates the sigmoid, as it should; only an exact zero is kept out.

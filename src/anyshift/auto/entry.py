@@ -1,7 +1,6 @@
 """`anyshift.train`: the planner, or one method in the training loop."""
 
 import logging
-import os
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
@@ -15,6 +14,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.settings import merge, read_toml
 from anyshift.models.bundle import PLAN, RUN_RECORD, Model
 from anyshift.models.hub import is_hub_name
+from anyshift.training.team import under_torchrun
 from anyshift.training.train import train as train_method
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ def train(
         return train_method(
             data, out, config=config, settings=given, tensorboard=tensorboard, **options
         )
-    if tensorboard or _several_processes() or isinstance(values.get("backbone"), nn.Module):
+    if tensorboard or under_torchrun() or isinstance(values.get("backbone"), nn.Module):
         raise UserError(
             "auto takes neither --tensorboard, nor torchrun, nor your own module. Name a --method."
         )
@@ -77,14 +77,10 @@ def _wants_planner(values: dict[str, Any], out: Path, overwrite: bool, tensorboa
         return True
     backbone = values.get("backbone")
     encoder = {"backbone"} if isinstance(backbone, str) and is_hub_name(backbone) else set()
-    if said := sorted(values.keys() - {*ABOUT_THE_DATA, *encoder}):
+    if said := sorted(values.keys() - {*ABOUT_THE_DATA, *encoder, "precision", "compile"}):
         if "recipe" not in said:
             log.info(f"Method: erm, since you set {', '.join(said)}. See also --method auto.")
         return False
     # A command that started a run with ERM must find that run again.
     earlier = not overwrite and (out / RUN_RECORD).exists() and not (out / PLAN).exists()
-    return not (earlier or tensorboard or _several_processes())
-
-
-def _several_processes() -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    return not (earlier or tensorboard or under_torchrun())

@@ -46,11 +46,12 @@ ENOUGH_ANCHORED, ENOUGH_CLEAN, ENOUGH_SHIFTED = 0.8, 0.9, 0.8
 def open_encoder(request: Request, classes: int, choices: dict[str, int]) -> Backbone | None:
     """The user's backbone, else the best encoder that is affordable and within reach."""
     wishes, plan, s = request.wishes, request.plan, request.wishes.settings
+    int8 = wishes.frozen.get("precision") == "int8"
     if s.weights == SCRATCH:
         return None
     if "backbone" in wishes.frozen:
         with request.clock.stopped():
-            return create_backbone(s.backbone, s.size, s.weights)
+            return create_backbone(s.backbone, s.size, s.weights, int8=int8)
     speed = plan.decide("gigaflops", lambda: gigaflops(request.device))
     for name, cost in choices.items():
         seconds = cost * (OVERHEAD + FEWEST + (FEWEST_A_CLASS + 1) * classes) / (0.7 * speed)
@@ -62,7 +63,7 @@ def open_encoder(request: Request, classes: int, choices: dict[str, int]) -> Bac
                 hub.fetch(name, hub.CONFIG)
                 hub.fetch(name, hub.WEIGHTS)
                 fetch_text_files(name)
-            return create_backbone(name)
+            return create_backbone(name, int8=int8)
         except hub.Unavailable as error:
             cause = str(error).splitlines()[0]
             log.warning(f"{cause}\nGoing on without it, which may cost a lot of accuracy.")

@@ -36,6 +36,8 @@ class Wishes:
         shared = (*ABOUT_THE_DATA, "probe", *(_ABOUT_THE_BACKBONE if "backbone" in values else ()))
         frozen = {key: value for key, value in values.items() if key in shared}
         tuned = {key: value for key, value in values.items() if key != "probe"}
+        if values.get("precision") == "int8":
+            frozen["precision"] = tuned.pop("precision")
         parse_settings(merge(frozen, {"method": "probe"}))
         return cls(frozen, tuned, parse_settings(merge(tuned, {"method": TUNED_METHOD})))
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from anyshift.cli.options import Device, Strict
+from anyshift.cli.options import Device, Strict, TrainingSettings
 from anyshift.cli.output import resumable
 
 
@@ -19,10 +19,7 @@ def distill(
     epochs: Annotated[int | None, Option(help="[default: 10]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
     adapt: Annotated[str | None, Option(help="The teacher's adapter. By default, its own.")] = None,
-    pairs: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any of `anyshift list settings`. Repeatable."),
-    ] = None,
+    pairs: TrainingSettings = None,
     device: Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN2.")] = False,
     strict: Strict = False,

@@ -17,5 +17,9 @@ AdapterSettings = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="A setting of the adapter. May be repeated."),
 ]
+TrainingSettings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Any of `anyshift list settings`. Repeatable."),
+]
 StreamBatch = Annotated[int, typer.Option(min=1, help="Images that the adapter sees at once.")]
 StreamSeed = Annotated[int, typer.Option(min=0, help="Of the order in which it sees them.")]

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from anyshift.cli.options import Device, Strict
+from anyshift.cli.options import Device, Strict, TrainingSettings
 from anyshift.cli.output import resumable
 
 
@@ -43,12 +43,14 @@ def train(
     balance: Annotated[
         bool, Option("--balance", help="Give rare classes equal weight in training and selection.")
     ] = False,
+    precision: Annotated[
+        str | None,
+        Option(help="float32; mixed, for a GPU; or int8, for a frozen encoder on a CPU."),
+    ] = None,
+    compiled: Annotated[bool, Option("--compile", help="Train through torch.compile.")] = False,
     recipe: Annotated[str | None, Option(help="A paper's exact settings, by name.")] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML.")] = None,
-    pairs: Annotated[
-        list[str] | None,
-        Option("--set", metavar="KEY=VALUE", help="Any of `anyshift list settings`. Repeatable."),
-    ] = None,
+    pairs: TrainingSettings = None,
     device: Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN.")] = False,
     strict: Strict = False,
@@ -75,6 +77,8 @@ def train(
         "keep_colour": keep_colour or None,
         "keep_orientation": keep_orientation or None,
         "balance": balance or None,
+        "precision": precision,
+        "compile": compiled or None,
         "recipe": recipe,
     }
     given = {key: value for key, value in flags.items() if value is not None}

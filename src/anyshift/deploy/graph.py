@@ -34,7 +34,7 @@ class Pipeline(nn.Module):
         self.temperature, self.size = model.temperature, model.decoding.size
         for part in self.modules():
             if isinstance(part, Backbone):
-                part.cache = None
+                part.cache, part.spec = None, part.spec.model_copy(update={"int8": False})
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> Tensor:

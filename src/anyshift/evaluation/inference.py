@@ -15,7 +15,7 @@ from anyshift.core.progress import progress
 from anyshift.data import ImageSet
 from anyshift.models.backbone import cache_features
 from anyshift.models.bundle import Model, load
-from anyshift.models.devices import pick_device, place
+from anyshift.models.devices import memory_errors, pick_device, place
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ def open_adapter(
     return adapter
 
 
+@memory_errors("--batch-size")
 def run_stream(
     adapter: Adapter,
     images: ImageSet,

@@ -94,6 +94,9 @@ class Component(nn.Module):
     needs: ClassVar[Needs] = Needs()
     needs_groups: ClassVar[bool] = False
     single_process: ClassVar[bool] = False  # its state cannot be shared between processes
+    # It may have bfloat16 and compiled stages: each pass is differentiated once, and no small
+    # difference between two passes matters.
+    accelerates: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Any]] = {}  # run settings that differ from the usual ones
     Settings: ClassVar[type[typed.Settings]] = typed.Settings
 

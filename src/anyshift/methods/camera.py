@@ -28,6 +28,7 @@ class Camera(Part):
         "After Tellez et al., Quantifying the Effects of Data Augmentation and Stain Color "
         "Normalization in Convolutional Neural Networks, Medical Image Analysis, 2019"
     )
+    accelerates = True
     Settings = CameraSettings
     settings: CameraSettings
 

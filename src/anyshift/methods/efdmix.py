@@ -17,6 +17,7 @@ class EFDMix(FeatureMixing):
         "Zhang, Li, Li, Jia and Zhang, Exact Feature Distribution Matching for Arbitrary Style "
         "Transfer and Domain Generalization, CVPR 2022"
     )
+    accelerates = False  # it sorts values, and bfloat16 would tie them
 
     @staticmethod
     def mix(x: Tensor, partner: Tensor, lam: Tensor) -> Tensor:

@@ -28,6 +28,7 @@ class EMA(Part):
         "Polyak and Juditsky, Acceleration of Stochastic Approximation by Averaging, SIAM Journal "
         "on Control and Optimization, 1992"
     )
+    accelerates = True
     Settings = EMASettings
     settings: EMASettings
 

@@ -14,6 +14,7 @@ class ERM(Method):
 
     name = "erm"
     citation = "Vapnik, Statistical Learning Theory, 1998"
+    accelerates = True
 
     def __init__(self, backbone: Backbone, task: Task, settings: Settings) -> None:
         super().__init__(backbone, task, settings)

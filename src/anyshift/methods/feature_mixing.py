@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from anyshift.core.settings import Settings
+from anyshift.core.transfer import send
 from anyshift.methods.base import Part, Progress
 from anyshift.models.backbone import Backbone, Needs
 
@@ -36,8 +37,9 @@ class FeatureMixing(Part):
         # One position has no style apart from its content: mixing would only swap the images.
         if torch.rand(()) >= s.p or maps[0, 0].numel() == 1:
             return maps
-        lam = torch.distributions.Beta(s.alpha, s.alpha).sample((len(maps), 1, 1)).to(maps)
-        partner = torch.randperm(len(maps)).to(maps.device)
+        lam = torch.distributions.Beta(s.alpha, s.alpha).sample((len(maps), 1, 1))
+        lam = send(lam, maps.device).to(maps.dtype)
+        partner = send(torch.randperm(len(maps)), maps.device)
         return self.mix(maps.flatten(2), partner, lam).reshape(maps.shape)
 
     @staticmethod

@@ -44,6 +44,7 @@ class IAI(Method):
         "Jeon, Kang and Lee, A Unified Framework for Robustness on Diverse Sampling Errors, "
         "ICCV 2023"
     )
+    accelerates = True
     needs = Needs(stages=True)
     Settings = IAISettings
     settings: IAISettings

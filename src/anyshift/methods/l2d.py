@@ -37,6 +37,7 @@ class L2D(Method):
         "Wang, Luo, Qiu, Huang and Baktashmotlagh, Learning to Diversify for Single Domain "
         "Generalization, ICCV 2021"
     )
+    accelerates = True
     Settings = L2DSettings
     settings: L2DSettings
     network: EmbeddedClassifier

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from anyshift.core.transfer import send
 from anyshift.methods.base import METHODS, Batch, Group, Method, Progress, Task, Update
 from anyshift.methods.difficulty import (
     DifficultySettings,
@@ -77,7 +78,7 @@ class LDR(Method):
         terms = {"ce": ce_i.mean(), "gce": gce, "w": w.mean()}
 
         if progress.fraction > s.swap_from:
-            pi = torch.randperm(len(y)).to(y.device)
+            pi = send(torch.randperm(len(y)), y.device)
             u, v = self.logits(z_i, z_b[pi])
             terms["swap_ce"] = (w * F.cross_entropy(u, y, reduction="none")).mean()
             terms["swap_gce"] = generalised_cross_entropy(v, y[pi], s.q)

@@ -26,6 +26,7 @@ class LfF(Method):
         "Nam, Cha, Ahn, Lee and Shin, Learning from Failure: Training Debiased Classifier from "
         "Biased Classifier, NeurIPS 2020"
     )
+    accelerates = True
     single_process = True
     # Adam makes up for weights that are mostly near 0. Source validation shares the bias, and
     # would choose the epoch that leans on it most.

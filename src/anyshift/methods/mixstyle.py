@@ -13,6 +13,7 @@ class MixStyle(FeatureMixing):
 
     name = "mixstyle"
     citation = "Zhou, Yang, Qiao and Xiang, Domain Generalization with MixStyle, ICLR 2021"
+    accelerates = True
 
     @staticmethod
     def mix(x: Tensor, partner: Tensor, lam: Tensor) -> Tensor:

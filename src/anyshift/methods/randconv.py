@@ -6,6 +6,7 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.core.settings import Settings
+from anyshift.core.transfer import send
 from anyshift.methods.base import METHODS, Method, Part
 from anyshift.models.backbone import Backbone
 
@@ -31,6 +32,7 @@ class RandConv(Part):
         "Xu, Liu, Yang, Raffel and Niethammer, Robust and Generalizable Visual Representation "
         "Learning via Random Convolutions, ICLR 2021"
     )
+    accelerates = True
     Settings = RandConvSettings
     settings: RandConvSettings
 
@@ -47,6 +49,6 @@ class RandConv(Part):
         if not a:
             return x
         k = self.settings.kernels[int(torch.randint(len(self.settings.kernels), ()))]
-        weight = torch.randn(3, 3, k, k).to(x) / (3 * k * k) ** 0.5
+        weight = send(torch.randn(3, 3, k, k), x.device).to(x.dtype) / (3 * k * k) ** 0.5
         change = F.conv2d(x, weight, padding="same") - x
         return x + a * (change.mean(1, keepdim=True) if self.keep_colour else change)

@@ -26,6 +26,7 @@ class RandConvConsistency(ERM):
     """
 
     name = "randconv-consistency"
+    accelerates = True
     citation = RandConv.citation
     Settings = ConsistencySettings
     settings: ConsistencySettings

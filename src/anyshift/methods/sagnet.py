@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
+from anyshift.core.transfer import send
 from anyshift.methods.base import METHODS, Batch, Group, Method, Progress, Task, Update
 from anyshift.models.backbone import Backbone, Needs, batch_norms, evaluating
 from anyshift.models.classifier import Classifier
@@ -67,8 +68,8 @@ class SagNet(Method):
     def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
         s, y, backbone = self.settings, batch.y, self.network.backbone
         maps = backbone.lower(batch.x, self.shared)
-        a = torch.rand(len(y), 1, 1, 1).to(maps)
-        style_of, content_of = (torch.randperm(len(y)).to(y.device) for _ in range(2))
+        a = send(torch.rand(len(y), 1, 1, 1), y.device).to(maps.dtype)
+        style_of, content_of = (send(torch.randperm(len(y)), y.device) for _ in range(2))
 
         z = backbone.upper(randomise_style(maps, style_of, a), self.shared)
         ce = F.cross_entropy(self.network.head(F.dropout(z, s.dropout, self.training)), y)

@@ -24,11 +24,11 @@ class GeneratorSettings(Settings):
 class Convolutions(nn.Module):
     """The generator's convolutions, freshly drawn. None of them is ever trained."""
 
-    def __init__(self, kernels: tuple[int, ...]) -> None:
+    def __init__(self, kernels: tuple[int, ...], device: torch.device | None = None) -> None:
         super().__init__()
-        self.colour = nn.Conv2d(3, 3, 1)
-        self.down = nn.ModuleList(nn.Conv2d(3, 3, k) for k in kernels)
-        self.up = nn.ModuleList(nn.ConvTranspose2d(3, 3, k) for k in kernels)
+        self.colour = nn.Conv2d(3, 3, 1, device=device)
+        self.down = nn.ModuleList(nn.Conv2d(3, 3, k, device=device) for k in kernels)
+        self.up = nn.ModuleList(nn.ConvTranspose2d(3, 3, k, device=device) for k in kernels)
         self.requires_grad_(False)
 
 
@@ -70,7 +70,7 @@ class StyleGenerator(nn.Module):
 
     def forward(self, x: Tensor, backbone: Backbone, *, random: bool) -> Tensor:
         """Random mode redraws the convolutions and the paths' weights; fixed mode does not."""
-        convs = Convolutions(self.kernels).to(x) if random else self.fixed
+        convs = Convolutions(self.kernels, x.device).to(x.dtype) if random else self.fixed
         u = x + 0.01 * self.noise * torch.randn_like(x)
         paths = [torch.tanh(F.dropout(convs.colour(u), 0.2, training=random))]
         for down, up, scale, shift in zip(

@@ -23,6 +23,7 @@ class TrivialAugment(Part):
         "Müller and Hutter, TrivialAugment: Tuning-free Yet State-of-the-Art Data Augmentation, "
         "ICCV 2021"
     )
+    accelerates = True
 
     def __init__(self, method: Method, settings: Settings) -> None:
         super().__init__(method, settings)

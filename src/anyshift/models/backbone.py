@@ -1,9 +1,10 @@
 """A feature extractor seen as a stem, four stages and a pool."""
 
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, Self
 
 import torch
@@ -14,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
 from anyshift.models.feature_cache import FeatureCache
+from anyshift.models.int8 import Int8Twin, int8_works
 
 Layout = Literal["maps", "tokens"]  # (batch, channel, height, width), or channels last
 
@@ -33,15 +35,35 @@ class BackboneSpec(Settings):
     cuts: tuple[tuple[str, ...], ...] = ()
     staged: bool = True  # False: the network could not be cut, and is all stem
     standardise: bool = False  # the stem starts with `Standardise`
+    int8: bool = False  # once frozen, it runs as an `Int8Twin` on the CPU
 
 
 class Stage(nn.Sequential):
     """Consecutive layers. A frozen stage keeps its weights and its batch-norm statistics."""
 
     frozen = False
+    mixed = compiled = False  # see training/acceleration.py
+
+    def forward(self, x: Tensor) -> Tensor:
+        chain = _compiled_chain() if self.compiled else _chain
+        if not self.mixed:
+            return chain(self, x)
+        with torch.autocast(x.device.type, torch.bfloat16):
+            return chain(self, x).float()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(mode and not self.frozen)
+
+
+def _chain(stage: Stage, x: Tensor) -> Tensor:
+    for layer in stage:
+        x = layer(x)
+    return x
+
+
+@cache
+def _compiled_chain() -> Callable[[Stage, Tensor], Tensor]:
+    return torch.compile(_chain, dynamic=False)
 
 
 class Standardise(nn.Module):
@@ -62,7 +84,7 @@ class Backbone(nn.Module):
 
     def __init__(self, spec: BackboneSpec, parts: Sequence[Stage]) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self._twin = spec, Int8Twin()
         self.stem, self.stages, self.pool = parts[0], nn.ModuleList(parts[1:5]), parts[5]
         if spec.standardise:
             self.stem = Stage(OrderedDict(standardise=Standardise(), **self.stem._modules))
@@ -74,13 +96,20 @@ class Backbone(nn.Module):
         self.channels = [tap.shape[1 if spec.layout == "maps" else -1] for tap in taps]
 
     def forward(self, x: Tensor) -> Tensor:
-        # Tent trains even a frozen encoder's norms.
-        if self.cache is None or x.requires_grad or any(p.requires_grad for p in self.parameters()):
+        if self.cache is None or self._learns(x):
             return self.encode(x)
         return self.cache.features(self, x)
 
     def encode(self, x: Tensor) -> Tensor:
-        return self.upper(self.lower(x, 0), 0)
+        return self._twin.encode(self, x) if self.in_int8(x) else self.upper(self.lower(x, 0), 0)
+
+    def in_int8(self, x: Tensor) -> bool:
+        suits = self.spec.int8 and self.frozen and self.norm != "batch" and x.is_cpu
+        return suits and x.dtype == torch.float32 and not self._learns(x) and int8_works()
+
+    def _learns(self, x: Tensor) -> bool:
+        """Tent trains even a frozen encoder's norms."""
+        return x.requires_grad or any(p.requires_grad for p in self.parameters())
 
     def lower(self, x: Tensor, stages: int) -> Tensor:
         """The output of the stem and the first `stages` stages."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.core.registry import Registry
+from anyshift.core.transfer import send
 from anyshift.models.backbone import Backbone
 from anyshift.models.reference import Reference
 
@@ -44,6 +45,6 @@ class Classifier(nn.Module):
         return self.backbone.normalize(to_images(pixels, self.head.weight.device))
 
 
-def to_images(pixels: np.ndarray, device: torch.device) -> Tensor:
+def to_images(pixels: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """uint8 `(batch, size, size, 3)` as `(batch, 3, size, size)` in [0, 1], channels-last."""
-    return torch.from_numpy(pixels).to(device).permute(0, 3, 1, 2).float().div_(255)
+    return send(torch.as_tensor(pixels), device).permute(0, 3, 1, 2).float().div_(255)

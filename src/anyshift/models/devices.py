@@ -1,6 +1,8 @@
 """Choosing a device, and putting a network on it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
@@ -41,3 +43,15 @@ def place(module: M, device: torch.device) -> M:
             if device.type == "cpu" and CpuConv2d.suits(layer):
                 layer.__class__ = CpuConv2d
     return module
+
+
+@contextmanager
+def memory_errors(flags: str) -> Iterator[None]:
+    """Turn running out of memory into advice to lower `flags`."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:  # of torch's devices, only CUDA has a class for it
+        known = ("out of memory", "can't allocate memory", "not enough memory")
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in known):
+            raise
+        raise UserError(f"Out of memory. Lower {flags}.") from error

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from anyshift.core.errors import UserError
 from anyshift.data.cache import locked_entry
 from anyshift.data.stores import digest
+from anyshift.models.tensors import written
 
 log = logging.getLogger(__name__)
 
@@ -93,9 +94,9 @@ class FeatureCache:
 
     def _store_of(self, encoder: Any, x: Tensor) -> VectorStore:
         precision = f"{x.dtype} {torch.is_autocast_enabled(x.device.type)}"
-        tensors = [*encoder.parameters(), *encoder.buffers()]
+        precision += " int8" if encoder.in_int8(x) else ""
         # Hashing the weights takes a moment, so it is repeated only once they have been written to.
-        state = (precision, [(t.data_ptr(), t.is_inference() or t._version) for t in tensors])
+        state = (precision, written(encoder))
         if state != self._seen:
             spec = encoder.spec
             key = [spec.name, spec.config, spec.size, precision, weights_digest(encoder)]

@@ -41,3 +41,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
             return {key: file.get_tensor(key).clone() for key in keys}, file.metadata() or {}
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path}: missing or damaged ({error}).") from error
+
+
+def written(module: torch.nn.Module) -> list[tuple[int, int]]:
+    """A cheap value that changes whenever one of the module's tensors is written to."""
+    tensors = [*module.parameters(), *module.buffers()]
+    return [(t.data_ptr(), t.is_inference() or t._version) for t in tensors]

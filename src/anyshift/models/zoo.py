@@ -46,9 +46,10 @@ def create_backbone(
     weights: str = PRETRAINED,
     *,
     standardise: bool = False,
+    int8: bool = False,
 ) -> Backbone:
     """A backbone with exactly the weights asked for. The user's own module is copied."""
-    spec = describe(source, size).model_copy(update={"standardise": standardise})
+    spec = describe(source, size).model_copy(update={"standardise": standardise, "int8": int8})
     if isinstance(source, nn.Module):
         network, probe = copy.deepcopy(source).cpu(), spec.size
     elif spec.library != "timm":

@@ -8,6 +8,8 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.core.settings import Settings
+from anyshift.core.transfer import send
+from anyshift.shifts.resampling import resample
 
 
 class Augmentation(Settings):
@@ -26,24 +28,34 @@ class Augmentation(Settings):
 
 def augment(images: Tensor, settings: Augmentation, generator: torch.Generator) -> Tensor:
     """Augment `(batch, 3, size, size)` images in [0, 1]. The generator lives on the CPU."""
-    draws = torch.rand(12, len(images), generator=generator).to(images.device)
-    if settings.crop < 1 or settings.pad:
-        images = _crop(images, settings, draws[:6])
+    images = augment_as_drawn(images, settings, draw(len(images), generator, images.device))
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def draw(count: int, generator: torch.Generator, device: torch.device) -> Tensor:
+    """All the chance in `count` images' augmentation, a column each."""
+    return send(torch.rand(12, count, generator=generator), device)
+
+
+def augment_as_drawn(images: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:
+    """In whatever memory layout was quickest."""
     flip, bright, contrast, saturation, hue, gray = draws[6:, :, None, None, None]
-    if settings.flip:
+    if settings.crop < 1 or settings.pad:
+        images = _crop(images, settings, draws[:7])
+    elif settings.flip:
         images = torch.where(flip < 0.5, images.flip(3), images)
     if settings.jitter:
         bright, contrast, saturation = (
             1 + settings.jitter * (2 * draw - 1) for draw in (bright, contrast, saturation)
         )
         images = (images * bright).clamp_(0, 1)
-        images = _blend(images, _grey(images).mean((2, 3), keepdim=True), contrast)
-        images = _blend(images, _grey(images), saturation)
+        _blend(images, _grey(images.mean((2, 3), keepdim=True)), contrast)
+        _blend(images, _grey(images), saturation)
     if settings.hue:
         images = turn_hue(images, settings.hue * (2 * hue - 1))
     if settings.grayscale:
-        images = torch.where(gray < settings.grayscale, _grey(images), images)
-    return images.contiguous(memory_format=torch.channels_last)
+        images = images.lerp(_grey(images), (gray < settings.grayscale).to(images.dtype))
+    return images
 
 
 def perturb(images: Tensor, generator: torch.Generator, *, keep_colour: bool = False) -> Tensor:
@@ -62,17 +74,18 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     r, g, b = images.split(1, dim=1)
     value = r.maximum(g).maximum(b)
     chroma = value - r.minimum(g).minimum(b)
-    sector = torch.where(
-        value == r, g - b, torch.where(value == g, b - r + 2 * chroma, r - g + 4 * chroma)
-    ) / chroma.clamp_min(1e-12)
-    sector = sector + 6 * turns
-    k = torch.cat([sector + 5, sector + 3, sector + 1], dim=1)
-    k -= 6 * (k / 6).floor_()
-    return value - chroma * k.minimum(4 - k).clamp_(0, 1)
+    # How far the hue is from red, in sixths of a turn; `where` would take several times as long.
+    far = (g.maximum(b) - r).add_(chroma).add_((g.minimum(b) - r).clamp_min_(0))
+    sector = far.div_(chroma.clamp_min(1e-12)).copysign_(g - b).add_(6 * turns)
+    # A channel is full within a sixth of its own hue, and empty beyond two.
+    own = 2 * torch.arange(3, device=images.device)[:, None, None]
+    away = torch.sub(sector.expand_as(images), own, out=torch.empty_like(images))
+    away.sub_((away / 6).round_(), alpha=6).abs_().sub_(1).clamp_(0, 1)
+    return torch.addcmul(value, chroma, away, value=-1, out=away)
 
 
 def _crop(images: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:
-    """A random resized crop, then a shift by whole pixels, in one resampling."""
+    """A random resized crop, a shift by whole pixels and the flip, in one resampling."""
     area = settings.crop + (1 - settings.crop) * draws[0]
     # The aspect ratio lies in [3/4, 4/3], and within what lets the crop fit the image.
     ratio = ((2 * draws[1] - 1) * (-area.log()).clamp_max(math.log(4 / 3))).exp()
@@ -86,17 +99,15 @@ def _crop(images: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:
     x, y = (centre[:, :, None] + sides[:, :, None] * line).unbind(1)
     if not settings.pad:  # MPS has no "border" padding
         x, y = (axis.clamp(1 / size - 1, 1 - 1 / size) for axis in (x, y))
-    grid = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    # Bilinear sampling would leave small training images softer than those seen at test.
-    mode = "bilinear" if images.is_mps else "bicubic"
-    padding = "zeros" if settings.pad or images.is_mps else "border"
-    return F.grid_sample(images.contiguous(), grid, mode, padding, align_corners=False).clamp_(0, 1)
+    if settings.flip:
+        x = torch.where(draws[6, :, None] < 0.5, x.flip(1), x)
+    return resample(images, x, y, black=bool(settings.pad)).clamp_(0, 1)
 
 
 def _grey(images: Tensor) -> Tensor:
     r, g, b = images.split(1, dim=1)
-    return 0.299 * r + 0.587 * g + 0.114 * b
+    return (0.299 * r).add_(g, alpha=0.587).add_(b, alpha=0.114)
 
 
-def _blend(images: Tensor, base: Tensor, factor: Tensor) -> Tensor:
-    return (images * factor + base * (1 - factor)).clamp_(0, 1)
+def _blend(images: Tensor, base: Tensor, factor: Tensor) -> None:
+    images.mul_(factor).add_(base.mul_(1 - factor)).clamp_(0, 1)

@@ -10,12 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
+from anyshift.core.transfer import send
 from anyshift.shifts.augment import turn_hue
 
 
 def uniform(images: Tensor, generator: Generator | None, *shape: int) -> Tensor:
     """`(batch, *shape)` draws in [-1, 1]."""
-    return (2 * torch.rand(len(images), *shape, generator=generator) - 1).to(images)
+    draws = 2 * torch.rand(len(images), *shape, generator=generator) - 1
+    return send(draws, images.device).to(images.dtype)
 
 
 def reframe(images: Tensor, zoom: Tensor, offset: Tensor, angle: Tensor) -> Tensor:
@@ -29,7 +31,7 @@ def reframe(images: Tensor, zoom: Tensor, offset: Tensor, angle: Tensor) -> Tens
 
 def defocus(images: Tensor, sigma: Tensor) -> Tensor:
     """A Gaussian blur of each image by its own `sigma`."""
-    line = torch.arange(images.shape[-1]).to(images)
+    line = torch.arange(images.shape[-1], dtype=images.dtype, device=images.device)
     width = (sigma * len(line)).clamp_min(1e-3).view(-1, 1, 1, 1)
     weights = (-((line[:, None] - line) / width).square().clamp_max(60) / 2).softmax(-1)
     return weights @ images @ weights.mT
@@ -42,7 +44,7 @@ def relight(images: Tensor, strength: float, generator: Generator | None) -> Ten
     grey = images.mean(1, keepdim=True)
     images = turn_hue((grey + (images - grey) * (0.5 * saturation).exp()).clamp(0, 1), 0.05 * hue)
     mean = images.mean((2, 3), keepdim=True)
-    mix = torch.eye(3).to(images) + 0.25 * strength * uniform(images, generator, 3, 3)
+    mix = torch.eye(3, device=images.device) + 0.25 * strength * uniform(images, generator, 3, 3)
     detail = torch.einsum("nij,njhw->nihw", mix, images - mean)
     tint = 0.12 * uniform(images, generator, 3, 1, 1) + 0.15 * uniform(images, generator, 1, 1, 1)
     # Contrast falls further than it rises, where it would clip.

@@ -22,6 +22,7 @@ from anyshift.models.backbone import batch_norms, evaluating
 from anyshift.models.classifier import Classifier
 from anyshift.models.diversity import filter_diversity
 from anyshift.models.tensors import snapshot
+from anyshift.training.acceleration import accelerated
 from anyshift.training.diagnosis import diverged
 from anyshift.training.feed import Feed
 from anyshift.training.interrupts import Interrupted, deferred_signals
@@ -99,7 +100,7 @@ class Loop:
                     self.feed.add(*added)
         plan = self.feed.plan(state.epoch)
         while state.position < len(plan):
-            self.step(plan[state.position], len(plan))
+            self.step(plan)
             state.step, state.position = state.step + 1, state.position + 1
             if self.learner.backbone.mean.is_cpu or state.step % READ_EVERY == 0:
                 self.read_terms()
@@ -112,15 +113,17 @@ class Loop:
                 raise Interrupted(signal, state.step)
         self.read_terms()
 
-    def step(self, indices: np.ndarray, steps: int) -> None:
+    def step(self, plan: np.ndarray) -> None:
         key = (self.settings.seed, self.state.step, self.team.rank)
-        shard = indices[:, self.team.rank :: self.team.size]
+        shards = plan[self.state.position :, :, self.team.rank :: self.team.size]
         second = self.learner.method.second_batch
-        batch = self.feed.batch(shard, derive_seed(*key, "augment"), second=second)
-        now = self.progress(steps)
-        self.optimizers.set_rates(now.fraction, now.fraction + 1 / steps / self.epochs)
+        batch = self.feed.batch(shards[0], derive_seed(*key, "augment"), second=second)
+        if len(shards) > 1 and not batch.x.is_cpu:
+            self.feed.prefetch(shards[1], second=second)
+        now = self.progress(len(plan))
+        self.optimizers.set_rates(now.fraction, now.fraction + 1 / len(plan) / self.epochs)
         torch.manual_seed(derive_seed(*key, "method"))
-        with self.warm_statistics():
+        with self.warm_statistics(), accelerated(self.settings, self.learner):
             for update in self.learner.step(batch, now):
                 terms = dict(update.terms) or {"loss": update.losses[0][0]}
                 terms |= {f"{k}_gradient": v for k, v in self.optimizers.apply(update).items()}

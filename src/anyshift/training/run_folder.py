@@ -14,6 +14,7 @@ from anyshift.core.files import read_json, read_text, write_json, write_text
 from anyshift.core.settings import flatten
 from anyshift.models.bundle import CARD, FORMAT, PLAN, REFERENCE, RUN_RECORD, WEIGHTS, check_format
 from anyshift.models.tensors import read_tensors, write_tensors
+from anyshift.training.settings import parse_settings
 
 CHECKPOINT, METRICS, LOCK = "checkpoint.safetensors", "metrics.jsonl", ".lock"
 EXAMPLES = "examples.png"
@@ -55,7 +56,8 @@ class RunFolder:
             stored = read_json(self.path / RUN_RECORD)
             check_format(self.path / RUN_RECORD, stored)
             if CARD in present or CHECKPOINT in present:
-                self.refuse_other(stored, record, finished=CARD in present)
+                usual = parse_settings({"method": record["settings"]["method"]}).to_dict()
+                self.refuse_other(stored, record, CARD in present, usual)
                 return "finished" if CARD in present else "resume"
         elif present:
             raise UserError(f"{self.path} already holds {present[0]}. {_WAY_OUT}")
@@ -86,9 +88,16 @@ class RunFolder:
     def read_metrics(self) -> list[dict[str, Any]]:
         return [json.loads(line) for line in read_text(self.path / METRICS).splitlines()]
 
-    def refuse_other(self, stored: dict[str, Any], asked: dict[str, Any], finished: bool) -> None:
+    def refuse_other(
+        self,
+        stored: dict[str, Any],
+        asked: dict[str, Any],
+        finished: bool,
+        usual: Mapping[str, Any] | None = None,
+    ) -> None:
         old, new = flatten(stored["settings"]), flatten(asked["settings"])
-        # Only shared keys are compared, so that a later release may add settings.
+        # A setting that a later release added stood at its default.
+        old = flatten(usual or {}) | old
         changes = [f"{key} was {old[key]}" for key in old if new.get(key, old[key]) != old[key]]
         if stored["data"]["fingerprint"] != asked["data"]["fingerprint"]:
             changes.append("the images or their labels were different")

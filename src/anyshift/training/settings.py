@@ -35,6 +35,10 @@ class TrainSettings(Settings):
     recalibrate: bool = Field(True, description="fit pretrained batch norms to the source first")
     standardise: bool = Field(False, description="cancel each image's own tint and contrast")
     freeze: int = Field(0, ge=0, le=4, description="lower stages that are not trained")
+    precision: Literal["float32", "mixed", "int8"] = Field(
+        "float32", description="mixed: bfloat16 in training. int8: in a frozen transformer"
+    )
+    compile: bool = Field(False, description="train the backbone through torch.compile")
     seed: int = Field(0, ge=0, description="of the split, the order, and every random draw")
     epochs: int | None = Field(None, ge=1, description="20, or more for a very small set")
     batch_size: int = Field(64, ge=2, description="over all processes")

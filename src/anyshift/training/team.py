@@ -69,10 +69,15 @@ class Team:
         ]
 
 
+def under_torchrun() -> bool:
+    """Whether this is one of several processes."""
+    return "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
 @contextmanager
 def join(device: torch.device) -> Iterator[Team]:
     """The team that `torchrun` started this process in."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("WORLD_SIZE", "1") == "1":
+    if not under_torchrun():
         yield Team()
         return
     ours = not dist.is_initialized()

@@ -2,8 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
@@ -24,10 +24,11 @@ from anyshift.methods.learner import Learner, components
 from anyshift.models.backbone import Backbone
 from anyshift.models.bundle import Model, load
 from anyshift.models.classifier import to_images
-from anyshift.models.devices import pick_device, place
+from anyshift.models.devices import memory_errors, pick_device, place
 from anyshift.models.recalibrate import recalibrate_norms
 from anyshift.models.rescale import rescale_kernels
 from anyshift.models.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH, create_backbone, describe
+from anyshift.training.acceleration import check_acceleration
 from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance
 from anyshift.training.examples import write_examples
@@ -67,13 +68,15 @@ def train(
     size = describe(asked.backbone if module is None else module, asked.size).size
     decoding = validate(Decoding, {"size": size, "deep_pixels": asked.deep_pixels})
 
-    with join(where) as team, replaying(where), _memory_errors(), ExitStack() as stack:
+    memory = memory_errors("--batch-size or --size")
+    with join(where) as team, replaying(where), memory, ExitStack() as stack:
         backbone = _new_backbone(asked, module, draw=0)
         _check_fit(asked, backbone, team)
         images = load_images(data, decoding, role="train", strict=strict)
         training, validation = _split(images, asked, team)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
+        check_acceleration(resolved, learner)
         record = _record(resolved, data, images, training, validation)
 
         def claim() -> str:
@@ -114,9 +117,8 @@ def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) 
     if module is not None and settings.weights not in (PRETRAINED, SCRATCH):
         raise UserError("Your own module is used with the weights it has; load the file into it.")
     source = settings.backbone if module is None else module
-    backbone = create_backbone(
-        source, settings.size, settings.weights, standardise=settings.standardise
-    )
+    options = {"standardise": settings.standardise, "int8": settings.precision == "int8"}
+    backbone = create_backbone(source, settings.size, settings.weights, **options)
     if settings.freeze and not backbone.spec.staged:
         raise UserError(f"{backbone.spec.name} cannot be cut into stages, so none can be frozen.")
     if settings.rescale and settings.weights != SCRATCH and backbone.norm == "batch":
@@ -232,13 +234,3 @@ def _finish(loop: Loop, record: dict[str, Any]) -> None:
     classes, count = len(np.unique(loop.validation.labels)), len(loop.validation)
     if scores and (warning := at_chance(scores, classes, count, state.step, loop.settings)):
         log.warning(warning)
-
-
-@contextmanager
-def _memory_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:  # only CUDA has a class for it
-        if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
-            raise
-        raise UserError("Out of memory. Lower --batch-size or --size.") from error

@@ -26,6 +26,7 @@ from anyshift.studies.provenance import provenance
 
 TWO_CORES = 1.7  # times as fast as one
 ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",), "iai": ("none",)}
+IN_INT8 = ("pacs-photo:int8", "renamed-photo:int8")  # `auto` with `--precision int8`
 LESSONS = 600  # unlabelled images of each target that the student sees
 STUDENT_TEST = 1000  # the next ones
 
@@ -44,6 +45,8 @@ def score(right: dict[str, bool], images: ImageSet) -> dict[str, Any]:
 
 def measure(pair: Pair, method: str, out: Path) -> dict[str, Any]:
     settings = {} if method == "auto" else {"method": method, **pair.rivals}
+    if method == "int8":
+        settings, method = {"precision": "int8"}, "auto"
     model = anyshift.train(pair.source(), out, settings=settings)
     scores: dict[str, Any] = {}
     for adapter in ADAPTERS[method]:
@@ -93,7 +96,7 @@ def main() -> None:
     names = [] if given.tables else given.names
     if not (names or given.tables):
         names = [f"{n}:{m}" for n in known for m in ADAPTERS if m == "auto" or known[n]().rivals]
-        names = [name for name in [*names, "student"] if name not in stored()]
+        names = [name for name in [*names, *IN_INT8, "student"] if name not in stored()]
     for name in names:
         pair, _, method = name.partition(":")
         if name == "student":

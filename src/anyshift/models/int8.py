@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 BLOCK = 16  # channels that are rotated together
 WEIGHT_RANGE = 63  # seven bits, because x86 processors without VNNI overflow on eight
-IMAGES = 2  # a pass, so that the copies in bytes and floats stay in the processor's caches
+IMAGES = 4  # a pass, so that the copies in bytes and floats stay in the processor's caches
 
 
 class Int8Linear(nn.Module):
@@ -39,7 +39,7 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = self._rotated(x)
         step = tokens.amax(1).maximum(-tokens.amin(1)).clamp_min(1e-30)[:, None] / 127
-        as_bytes = torch.addcdiv(torch.tensor(128.5), tokens, step, out=tokens).to(torch.uint8)
+        as_bytes = tokens.mul_(1 / step).add_(128.5).to(torch.uint8)
         weight = (self.packed, self.scales, self.zeros, None)
         as_floats = (1.0, 0, torch.float32, "none", [], "")
         y = torch.ops.onednn.qlinear_pointwise(as_bytes, 1.0, 128, *weight, *as_floats)
@@ -68,14 +68,15 @@ class Int8Twin:
 
 def _twin(encoder: Any) -> nn.Sequential:
     swaps: dict[int, Any] = {}
-    for layer in encoder.stages.modules():
+    upper = nn.Sequential(*encoder.stages, encoder.pool)
+    for layer in upper.modules():
         # Some attention layers read their projection's weights instead of calling it.
-        if type(layer).__name__ in ("Attention", "Mlp"):
+        if type(layer).__name__ in ("Attention", "AttentionPoolLatent", "Mlp"):
             linear = (part for part in layer.children() if type(part) is nn.Linear)
             swaps |= {id(p): Int8Linear(p) for p in linear if p.in_features % BLOCK == 0}
         elif isinstance(layer, GELUTanh):  # it only approximates this, and is slower on the CPU
             swaps[id(layer)] = nn.GELU()
-    return nn.Sequential(encoder.stem, *copy.deepcopy(encoder.stages, swaps), encoder.pool)
+    return nn.Sequential(encoder.stem, copy.deepcopy(upper, swaps))
 
 
 @cache

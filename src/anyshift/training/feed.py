@@ -19,7 +19,7 @@ from anyshift.models.classifier import to_images
 from anyshift.shifts.augment import augment_as_drawn, draw
 from anyshift.training.settings import TrainSettings
 
-CPU_PIXELS = 2**19  # augmented at once, so that the many passes over them stay in the caches
+CPU_PIXELS = 2**18  # augmented at once, so that the many passes over them stay in the caches
 
 
 def known_groups(images: ImageSet) -> Tensor | None:

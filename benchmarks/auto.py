@@ -1,7 +1,7 @@
 """How good is the default? `python benchmarks/auto.py DATA_ROOT [RUN ...]`.
 
 A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:iai`, or `student`. Without any, all that
-have no result yet are made. `--tables` only prints the tables of docs/results.md.
+have no result yet are made.
 
 With `--cpu-clock`, the planner reads this process's CPU time as if it had two idle cores, so one
 thread of a busy machine makes the plans that two cores would. Real times are in auto_time.py.
@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 from auto_sets import LARGE, PACS, RIVALS_TARGET_LIMIT, Pair, pacs_sample, pairs
-from auto_tables import RESULTS, tables
 from filelock import FileLock
 
 import anyshift
@@ -24,6 +23,7 @@ from anyshift.core.files import read_json, write_json
 from anyshift.data import ImageSet
 from anyshift.studies.provenance import provenance
 
+RESULTS = Path(__file__).parent / "results" / "auto.json"
 TWO_CORES = 1.7  # times as fast as one
 ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",), "iai": ("none",)}
 IN_INT8 = ("pacs-photo:int8", "renamed-photo:int8")  # `auto` with `--precision int8`
@@ -82,7 +82,6 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs"), help="folder for the models")
     parser.add_argument("--results", type=Path, default=RESULTS)
     parser.add_argument("--cpu-clock", action="store_true")
-    parser.add_argument("--tables", action="store_true")
     given = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("anyshift").setLevel(logging.INFO)
@@ -93,8 +92,8 @@ def main() -> None:
         return read_json(given.results) if given.results.exists() else {}
 
     known = pairs(given.root)
-    names = [] if given.tables else given.names
-    if not (names or given.tables):
+    names = given.names
+    if not names:
         names = [f"{n}:{m}" for n in known for m in ADAPTERS if m == "auto" or known[n]().rivals]
         names = [name for name in [*names, *IN_INT8, "student"] if name not in stored()]
     for name in names:
@@ -111,8 +110,6 @@ def main() -> None:
                 t: round(s["right"].count("1") / len(s["right"]), 3) for t, s in targets.items()
             }
             print(name, adapter, shares, flush=True)
-    if given.tables:
-        print(tables(stored()))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,4 @@
-import itertools
 import json
-import logging
 import signal
 
 import numpy as np
@@ -9,36 +7,16 @@ import torch
 
 import anyshift
 from anyshift import UserError
-from anyshift.auto import budget, contest, entry, planner, tuned
-from anyshift.data import ImageSet
+from anyshift.auto import contest, entry, planner
 from anyshift.models import hub
 from anyshift.testing import stripes
 from anyshift.training.interrupts import Interrupted
 from anyshift.training.loop import Loop
 from anyshift.training.sources import training_split
+from tests.planning import small_world, tints  # noqa: F401
 from tests.tiny import write_folders
 
-
-def tints(count=90, seed=0):
-    """Classes that even an untrained encoder tells apart."""
-    labels = np.arange(count) % 3
-    pixels = np.random.default_rng(seed).integers(0, 30, (count, 32, 32, 3), dtype=np.uint8)
-    pixels[np.arange(count), :, :, labels] += 200
-    return ImageSet.from_arrays(pixels, labels, ["c0", "c1", "c2"])
-
-
-@pytest.fixture(autouse=True)
-def small_world(monkeypatch, tiny_siglip, caplog):
-    """Tiny networks that need no download, and a clock that ignores the machine."""
-    ticks = itertools.count()
-    monkeypatch.setattr(budget, "now", lambda: 0.05 * next(ticks))
-    monkeypatch.setattr(planner, "ENCODERS", {tiny_siglip: 1})
-    monkeypatch.setattr(contest, "PARTNER", {tiny_siglip: 1})
-    monkeypatch.setattr(tuned, "LADDER", (("test_resnet", 32),))
-    monkeypatch.setattr(tuned, "FEWEST_STEPS", 0)
-    real = planner.tuned_settings
-    monkeypatch.setattr(planner, "tuned_settings", lambda *a: real(*a) | {"weights": "none"})
-    caplog.set_level(logging.INFO, "anyshift")
+pytestmark = pytest.mark.usefixtures("small_world")
 
 
 def test_by_default_frozen_features_are_kept_when_they_do(command, tmp_path, tiny_siglip):

@@ -36,7 +36,7 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 
 
 def test_a_missing_extra_names_its_install_command():
-    with pytest.raises(UserError, match=r'pip install "\.\[ray\]"'):
+    with pytest.raises(UserError, match=r'pip install "\.\[ray\]"\n.*pip install "ray>='):
         import_extra("no_such_module", "ray", "This")
 
 

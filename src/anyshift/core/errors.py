@@ -33,5 +33,14 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     except ImportError as error:
         raise UserError(
             f"{purpose} needs the '{extra}' extra. "
-            f'In the anyshift checkout, run: pip install ".[{extra}]"'
+            f'In the anyshift checkout, run: pip install ".[{extra}]"\n'
+            f"Without a checkout, run: pip install {_packages(extra)}"
         ) from error
+
+
+def _packages(extra: str) -> str:
+    """Those that `extra` installs, quoted for a shell."""
+    from importlib.metadata import requires
+
+    lines = (line.partition(";") for line in requires("anyshift") or [])
+    return " ".join(f'"{name}"' for name, _, marker in lines if f"'{extra}'" in marker)

@@ -1,11 +1,11 @@
-"""The results of benchmarks/auto.py as Markdown."""
+"""The results of benchmarks/auto.py and auto_time.py."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-RESULTS = Path(__file__).parent / "results" / "auto.json"
+from tables import NOT_RUN, shown, stored, table
+
 PACS = {"photo": "photos", "art_painting": "paintings", "cartoon": "cartoons", "sketch": "sketches"}
 OTHERS = {
     "office10": "Office-10",
@@ -14,7 +14,6 @@ OTHERS = {
     "dg-cifar": "DG-CIFAR",
     "b-cifar": "B-CIFAR",
 }
-NOT_RUN = "not run"
 
 Results = dict[str, Any]
 
@@ -41,12 +40,9 @@ def chosen(results: Results, run: str) -> str:
     return f"{name}, {'anchored' if s['probe']['anchor'] else 'no anchors'}, {images} images"
 
 
-def table(header: list[str], rows: list[list[str]], text: int = 1) -> str:
-    rule = ["---" if column < text else "--:" for column in range(len(header))]
-    return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
-
-
-def pacs_table(results: Results) -> str:
+@shown
+def auto_pacs() -> str:
+    results = stored("auto")
     rows = []
     for label, prefix in (("as they are", "pacs"), ("`c0` to `c6`", "renamed")):
         for adapter in ("auto", "none"):
@@ -57,7 +53,9 @@ def pacs_table(results: Results) -> str:
     return table(header, rows, text=2)
 
 
-def others_table(results: Results) -> str:
+@shown
+def auto_others() -> str:
+    results = stored("auto")
     rows = []
     for name, label in OTHERS.items():
         ours = hits(results, f"{name}:auto", "auto")
@@ -77,7 +75,9 @@ def _lead(ours: np.ndarray | None, theirs: np.ndarray | None, same_pictures: boo
     return f" ({gaps.mean():+.1f} ± {1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f})"
 
 
-def blood_table(results: Results) -> str:
+@shown
+def auto_blood() -> str:
+    results = stored("auto")
     scores = results.get("blood:auto", {}).get("scores", {})
     rows = [
         [
@@ -90,15 +90,33 @@ def blood_table(results: Results) -> str:
     return table(["Adapter", "Accuracy", "Balanced accuracy"], rows)
 
 
-def student_table(results: Results) -> str:
+@shown
+def auto_student() -> str:
+    results = stored("auto")
     rows = hits(results, "student", "none")
     cells = [NOT_RUN] * 4 if rows is None else [*map(percent, rows), percent(rows)]
     names = [name.capitalize() for name in list(PACS.values())[1:]]
     return table([*names, "Mean"], [cells], text=0)
 
 
-TABLES = (pacs_table, blood_table, others_table, student_table)
+@shown
+def auto_seconds() -> str:
+    seconds = stored("auto_time")["seconds"]
+    rows = [
+        ["empty, with the weights downloaded from a nearby mirror", "10m", seconds["cold"]],
+        ["filled by that run", "10m", seconds["again"]],
+        ["only the weights", "3m", seconds["3m"]],
+    ]
+    return table(["Caches", "Budget", "Seconds"], rows, text=2)
 
 
-def tables(results: Results) -> str:
-    return "\n\n".join(make(results) for make in TABLES)
+@shown
+def int8_accuracy() -> str:
+    results = stored("auto")
+    rows = [
+        [label, f"`{adapter}`"]
+        + [percent(hits(results, f"{pair}-photo:{run}", adapter)) for run in ("auto", "int8")]
+        for label, pair in (("as they are", "pacs"), ("`c0` to `c6`", "renamed"))
+        for adapter in ("auto", "none")
+    ]
+    return table(["Class names", "Adapter", "float32", "int8"], rows, text=2)

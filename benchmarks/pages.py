@@ -1,0 +1,34 @@
+"""Rewrites the manual's tables from the committed results: `python benchmarks/pages.py`.
+
+A page asks for one with a line `<!-- table: NAME -->` above it. `--check` only names the pages that
+are out of date.
+"""
+
+import argparse
+import re
+import sys
+
+from tables import ROOT, TABLES, checks, default, speed, studies  # noqa: F401
+
+from anyshift.core.files import write_text
+
+MARKED = re.compile(r"(<!-- table: (\w+) -->\n)(?:\|.*\n)*")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    check, stale = parser.parse_args().check, False
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        old = page.read_text(encoding="utf-8")
+        new = MARKED.sub(lambda found: f"{found[1]}{TABLES[found[2]]()}\n", old)
+        if new != old:
+            stale = True
+            print(page.relative_to(ROOT))
+            if not check:
+                write_text(page, new)
+    return int(check and stale)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""The results of benchmarks/learning.py and estimates.py."""
+
+from tables import shown, stored, table
+
+SUMMARY = ["Number", "Declined", "Mean error", "Covered", "Mean width"]
+PAIRS_OF = {
+    "all": "**all**",
+    "pacs": "PACS",
+    "office10": "Office-10",
+    "digits": "digits",
+    "cifar10": "CIFAR-10: clean, six corruptions, B-CIFAR",
+    "blood": "blood",
+    "bar": "BAR",
+    "siglip": "SigLIP probes",
+    "dinov2": "DINOv2 probes",
+    "resnet": "ResNet-18",
+}
+
+
+@shown
+def mnist() -> str:
+    runs = stored("learning")["runs"]
+    rows = [
+        [f"`{name.removeprefix('mnist-')}`", f"{100 * run['accuracy']:.1f}"]
+        for name, run in runs.items()
+        if name.startswith("mnist-")
+    ]
+    return table(["Method", "Accuracy"], rows)
+
+
+@shown
+def coloured_digits() -> str:
+    runs = stored("learning")["runs"]
+    cells = [("coloured", "aligned"), ("coloured", "conflicting"), ("recoloured", "conflicting")]
+    rows = [
+        [f"`{name}`", *(f"{100 * runs[f'{task}-{name}'][key]:.1f}" for task, key in cells)]
+        for name in ("erm", "lff", "ldr")
+    ]
+    kept = ["Usual colour, `keep_colour`", "Exceptions, `keep_colour`"]
+    return table(["Method", *kept, "Exceptions, default augmentation"], rows)
+
+
+@shown
+def estimate_by_pair() -> str:
+    found = stored("estimates")["tables"]["pairs of"]
+    rows = [[label, *found[key].values()] for key, label in PAIRS_OF.items()]
+    return table(["Pairs of", *SUMMARY], rows)
+
+
+@shown
+def estimators() -> str:
+    found = stored("estimates")["tables"]["estimator"]
+    rows = [[name.replace("estimate", "`estimate`"), *row.values()] for name, row in found.items()]
+    return table(["Estimator", "By pair", "By data set", "SigLIP", "DINOv2", "ResNet-18"], rows)
+
+
+@shown
+def estimate_by_situation() -> str:
+    found = stored("estimates")["tables"]["situation"]
+    return table(["Situation", *SUMMARY], [[name, *row.values()] for name, row in found.items()])

@@ -1,0 +1,167 @@
+"""The results in studies/."""
+
+from functools import cache
+from statistics import fmean
+
+from anyshift.studies.lines import Line, overall_columns, read_runs, section_lines
+from anyshift.studies.results import VALIDATION, Plan, read_plans, read_results
+from anyshift.studies.stream_lines import Figure, Grid, share_kept, stream_grids
+from anyshift.studies.streams import LABELS
+from anyshift.studies.table import points
+from tables import NOT_RUN, ROOT, shown, stored, table
+from tables.default import hits, percent
+
+FOLDER = ROOT / "studies"
+FOUND = cache(lambda: read_results(FOLDER))
+PLANS = cache(lambda: {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)})
+
+
+def _lines(study: str, section: int = 0) -> dict[tuple[str, str], Line]:
+    plan: Plan = PLANS()[study]
+    return {
+        (x.row.label, x.adapter): x for x in section_lines(plan, plan.sections[section], FOUND())
+    }
+
+
+def _pairs(line: Line, source: str | None) -> list[tuple[str, str]]:
+    return [pair for pair in overall_columns(line.section)[1].pairs if source in (None, pair[0])]
+
+
+def _mean(line: Line, pairs: list[tuple[str, str]]) -> str:
+    if (mean := line.mean(pairs)) is None:
+        return NOT_RUN
+    return f"{100 * mean.value:.1f}" + (f" ± {100 * mean.spread:.1f}" if mean.spread else "")
+
+
+def _seeds(line: Line, pairs: list[tuple[str, str]]) -> int:
+    return min(map(len, line.accuracies(pairs)))
+
+
+def _comparison(study: str, section: int = 0, source: str | None = None) -> str:
+    """Rows without a result share the last line."""
+    lines, rows, missing = _lines(study, section), [], []
+    for label in dict.fromkeys(label for label, _ in lines):
+        plain, adapted = lines[label, "none"], lines[label, "ttbn"]
+        pairs = _pairs(plain, source)
+        if not (seeds := _seeds(adapted, pairs)):
+            missing.append(label)
+            continue
+        row = [label, seeds, _mean(plain, list({(task, VALIDATION) for task, _ in pairs}))]
+        for line in plain, adapted:
+            gain = line.difference(pairs)
+            row += [_mean(line, pairs), points(gain.value, gain.interval) if gain else ""]
+        rows.append(row)
+    rows += [[", ".join(missing), 0, "", NOT_RUN, "", NOT_RUN, ""]] * bool(missing)
+    return table(["Method", "Seeds", "Validation", "Targets", "Gain", "With TTBN", "Gain"], rows)
+
+
+@shown
+def pacs_112() -> str:
+    return _comparison("side-by-side")
+
+
+@shown
+def blood_112() -> str:
+    return _comparison("side-by-side", 1)
+
+
+@shown
+def pacs_64() -> str:
+    return _comparison("l2gp-main", source="photo")
+
+
+@shown
+def causes() -> str:
+    return _comparison("causes")
+
+
+@shown
+def filter_diversity() -> str:
+    runs = [run for run in read_runs(FOLDER) if run.study.startswith("side-by-side")]
+    rows = []
+    for label in ("ERM", "L2GP"):
+        own = [run.metrics for run in runs if (run.row, run.task) == (label, "photo")]
+        last = ", ".join(f"{metrics[-1]['mad']:.2f}" for metrics in own) or NOT_RUN
+        rows.append([label, f"{fmean(m[0]['mad'] for m in own):.2f}" if own else NOT_RUN, last])
+    return table(["Method", "After the first epoch", "After the last, for each seed"], rows)
+
+
+@shown
+def kinds_of_shift() -> str:
+    studies = [_lines(name) for name in ("iai-pacs", "iai-dg-cifar", "iai-b-cifar")]
+
+    def cell(line: Line) -> str:
+        seeds = _seeds(line, _pairs(line, None))
+        return f"{_mean(line, _pairs(line, None))} ({seeds})" if seeds else NOT_RUN
+
+    labels = ("ERM", "L2D", "IAI", "LfF", "LDR", "UBNet")
+    rows = [[label, *(cell(lines[label, "none"]) for lines in studies)] for label in labels]
+    return table(["Method", "PACS, 64 px", "DG-CIFAR", "B-CIFAR"], rows)
+
+
+@shown
+def study_progress() -> str:
+    rows = []
+    for name, plan in sorted(PLANS().items()):
+        runs = {
+            key
+            for section in plan.sections
+            for row in section.rows
+            for keys in row.runs.values()
+            for key in keys.values()
+        }
+        done = len(runs & FOUND().trainings.keys())
+        rows.append([f"[`{name}`](../studies/tables/{plan.name}.md)", done, len(runs) - done])
+    return table(["Study", "Runs made", "Not run"], rows)
+
+
+@shown
+def headline() -> str:
+    auto, lines = stored("auto"), _lines("side-by-side")
+
+    def resnets(adapter: str) -> str:
+        own = [lines[label, adapter] for label in ("ERM", "L2GP", "IAI")]
+        return ", ".join(_mean(line, _pairs(line, None)).split(" ±")[0] for line in own)
+
+    pacs, blood = (percent(hits(auto, f"{x}:auto", "auto")) for x in ("pacs-photo", "blood"))
+    rows = [
+        ["PACS photos", "paintings, cartoons, sketches", "the default: frozen SigLIP", pacs],
+        ["", "", "ResNet-18 at 112 px: ERM, L2GP, IAI", resnets("none")],
+        ["", "", "the same with test-time batch norm", resnets("ttbn")],
+        ["one laboratory's blood cells", "another's", "the default: fine-tuned", blood],
+    ]
+    return table(["Trained on", "Tested on", "Model", "Accuracy"], rows, text=3)
+
+
+@cache
+def _grids() -> list[Grid]:
+    return stream_grids(PLANS()["streams"], FOUND())
+
+
+def _gain(figure: Figure, *, interval: bool) -> str:
+    gain = figure.gain
+    return points(gain.value, gain.interval if interval else None) if gain else figure.absence
+
+
+@shown
+def stream_gains() -> str:
+    means, rows = [grid for grid in _grids() if grid.parts], []
+    for stream in means[0].figures:
+        rows.append([LABELS.get(stream, stream)])
+        for line in (grid.figures[stream] for grid in means):
+            gains = [_gain(line[name], interval=True) for name in ("ttbn", "auto")]
+            rows[-1] += [f"{100 * (line['none'].accuracy or 0):.1f}", *gains]
+    groups = [[f"{grid.group.capitalize()}: `none`", "`ttbn`", "`auto`"] for grid in means]
+    return table(["Stream", *(name for group in groups for name in group)], rows)
+
+
+@shown
+def stream_gains_by_set() -> str:
+    grids = [grid for grid in _grids() if not grid.parts]
+    rows = [
+        [LABELS.get(name, name), *(_gain(g.figures[name]["auto"], interval=False) for g in grids)]
+        for name in grids[0].figures
+    ]
+    shares = [f"{share_kept(grid, 'shuffled', 'auto'):.0%}" for grid in grids]
+    rows.append(["share of `ttbn`'s gain, shuffled", *shares])
+    return table(["Stream", *(grid.benchmark.split()[0] for grid in grids)], rows)

@@ -13,7 +13,7 @@ from anyshift.auto.symmetry import symmetries
 from anyshift.core.errors import UserError
 from anyshift.core.logs import each_message_once
 from anyshift.core.settings import merge
-from anyshift.data import Decoding, ImageSet, concatenate
+from anyshift.data import Decoding, ImageSet, concatenate, require_readable
 from anyshift.data.loading import load_parts
 from anyshift.data.names import some
 from anyshift.data.sampling import balanced_sample, content_order
@@ -116,8 +116,7 @@ def _taught(
     field = concatenate(parts)
     if field.skipped:
         log.warning(f"Left out unreadable images: {some(skip.path for skip in field.skipped)}.")
-    if not len(field):
-        raise UserError(f"{field.name}: none of its images can be read.")
+    require_readable(field)
     return field.subset(content_order(field))
 
 

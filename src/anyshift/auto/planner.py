@@ -18,7 +18,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, write_json
 from anyshift.core.logs import each_message_once
 from anyshift.core.progress import duration
-from anyshift.data import ImageSet, load_images
+from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.data.sampling import content_order
 from anyshift.evaluation.adapt import adapt
 from anyshift.models.bundle import CARD, Model, load
@@ -141,8 +141,7 @@ def _fine_tune(
 
 def _field_images(field: Any, decoding: Any, strict: bool) -> ImageSet:
     images = load_images(field, decoding, strict=strict)
-    if not len(images):
-        raise UserError(f"{images.name}: none of its images can be read.")
+    require_readable(images)
     return images
 
 

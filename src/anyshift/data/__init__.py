@@ -5,7 +5,7 @@ from anyshift.data.audit import Inspection, inspect
 from anyshift.data.cache import clear_cache, list_cache
 from anyshift.data.decoding import Decoding, UnreadableImage, decode
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
-from anyshift.data.loading import load_images
+from anyshift.data.loading import load_images, require_readable
 from anyshift.data.materialize import derive
 from anyshift.data.names import match_classes
 from anyshift.data.splitting import split_validation
@@ -26,6 +26,7 @@ __all__ = [
     "list_cache",
     "load_images",
     "match_classes",
+    "require_readable",
     "split_validation",
     "write_csv",
 ]

@@ -22,6 +22,11 @@ Role = Literal["train", "test", "all"]
 _MOST_NAMED = 50  # skipped files that are logged one by one
 
 
+def require_readable(images: ImageSet) -> None:
+    if not len(images):
+        raise UserError(f"{images.name}: none of its images can be read.")
+
+
 def load_images(
     source: Any,
     decoding: Decoding,

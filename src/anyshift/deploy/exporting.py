@@ -13,7 +13,7 @@ from PIL import Image
 from anyshift.core.errors import AnyshiftError, UserError, import_extra
 from anyshift.core.files import atomic
 from anyshift.core.progress import progress
-from anyshift.data import ImageSet, load_images
+from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.evaluation.inference import Run, open_model
 from anyshift.evaluation.metrics import true_labels
 from anyshift.models.bundle import Model
@@ -88,8 +88,7 @@ def _check_request(path: Path, int8: bool, data: Any) -> None:
 
 def _read(data: Any, model: Model) -> ImageSet:
     images = load_images(data, model.decoding, classes=model.classes)
-    if not len(images):
-        raise UserError(f"{images.name}: none of its images can be read.")
+    require_readable(images)
     return images
 
 

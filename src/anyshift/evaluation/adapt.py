@@ -9,7 +9,7 @@ from typing import Any
 
 from anyshift.adapters import Adapter
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, load_images
+from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.evaluation.inference import BATCH_SIZE, Run, open_adapter, open_model, run_stream
 from anyshift.models.bundle import Model
 from anyshift.models.classifier import Classifier
@@ -46,8 +46,7 @@ def adapt(
         adapter.frozen()  # its refusal, before any work
     source = images[0] if len(images) == 1 else list(images)
     inputs = load_images(source, model.decoding, strict=strict, classes=model.classes)
-    if not len(inputs):
-        raise UserError(f"{inputs.name}: none of its images can be read.")
+    require_readable(inputs)
     order = stream_order("shuffled", inputs.labels, seed)
     run_stream(adapter, inputs, order, batch_size, survey=True)
     if decision := adapter.decision():

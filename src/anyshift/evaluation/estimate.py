@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, load_images
+from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.evaluation.estimator import Verdict, assess
 from anyshift.evaluation.evidence import observe
 from anyshift.evaluation.familiarity import familiarity
@@ -153,8 +153,7 @@ def _no_reference(model: Model) -> str:
 def _unlabelled(images: tuple[Any, ...], model: Model, strict: bool) -> ImageSet:
     given = images[0] if len(images) == 1 else list(images)
     field = load_images(given, model.decoding, strict=strict, classes=model.classes)
-    if not len(field):
-        raise UserError(f"{field.name}: none of its images can be read.")
+    require_readable(field)
     return field.replace(labels=np.full(len(field), -1), classes=())
 
 

@@ -41,7 +41,7 @@ class Int8Linear(nn.Module):
         step = tokens.amax(1).maximum(-tokens.amin(1)).clamp_min(1e-30)[:, None] / 127
         as_bytes = tokens.mul_(1 / step).add_(128.5).to(torch.uint8)
         weight = (self.packed, self.scales, self.zeros, None)
-        as_floats = (1.0, 0, torch.float32, "none", [], "")
+        as_floats: Any = (1.0, 0, torch.float32, "none", [], "")
         y = torch.ops.onednn.qlinear_pointwise(as_bytes, 1.0, 128, *weight, *as_floats)
         return torch.addcmul(self.bias, y, step, out=y).view(*x.shape[:-1], -1)
 

@@ -109,9 +109,9 @@ def _trained_networks() -> Iterator[list[Any]]:
 def _interrupt_after(step: int) -> Iterator[None]:
     take_step = Loop.step
 
-    def step_then_interrupt(loop: Loop, indices: np.ndarray, steps: int) -> None:
-        take_step(loop, indices, steps)
-        if loop.state.step + 1 >= step and loop.state.position + 1 < steps:
+    def step_then_interrupt(loop: Loop, plan: np.ndarray) -> None:
+        take_step(loop, plan)
+        if loop.state.step + 1 >= step and loop.state.position + 1 < len(plan):
             signal.raise_signal(signal.SIGINT)
 
     with patch.object(Loop, "step", step_then_interrupt):

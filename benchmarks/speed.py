@@ -127,7 +127,7 @@ def features(photos: Path) -> dict[str, float]:
         encoder = place(create_backbone(ENCODER, int8=name == "int8"), cpu)
         encoder.freeze_all()
         rivals[name] = partial(encoder, encoder.normalize(to_images(pixels, cpu)))
-    return rates(len(pixels), in_turns(rivals, rounds=5))
+    return rates(len(pixels), in_turns(rivals, rounds=7))
 
 
 def start(photos: Path) -> dict[str, float]:

@@ -39,7 +39,8 @@ class Int8Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         tokens = self._rotated(x)
         step = tokens.amax(1).maximum(-tokens.amin(1)).clamp_min(1e-30)[:, None] / 127
-        as_bytes = tokens.mul_(1 / step).add_(128.5).to(torch.uint8)
+        # By way of 16 bits, which takes a quarter of the time of the direct conversion.
+        as_bytes = tokens.mul_(1 / step).add_(128.5).short().to(torch.uint8)
         weight = (self.packed, self.scales, self.zeros, None)
         as_floats: Any = (1.0, 0, torch.float32, "none", [], "")
         y = torch.ops.onednn.qlinear_pointwise(as_bytes, 1.0, 128, *weight, *as_floats)

@@ -1,4 +1,6 @@
-"""The results of benchmarks/learning.py and estimates.py."""
+"""The results of benchmarks/learning.py, estimates.py and reweighting.py."""
+
+import numpy as np
 
 from tables import shown, stored, table
 
@@ -58,3 +60,17 @@ def estimators() -> str:
 def estimate_by_situation() -> str:
     found = stored("estimates")["tables"]["situation"]
     return table(["Situation", *SUMMARY], [[name, *row.values()] for name, row in found.items()])
+
+
+@shown
+def reweighting() -> str:
+    rows = []
+    for run in sorted(stored("reweighting").values(), key=lambda run: run["seed"]):
+        off, on = (
+            100 * np.array([int(bit) for target in run["targets"].values() for bit in target[name]])
+            for name in ("without", "with")
+        )
+        margin = 1.96 * (on - off).std(ddof=1) / len(on) ** 0.5
+        gain = f"{(on - off).mean():+.1f} ± {margin:.1f}"
+        rows.append([run["seed"], f"{off.mean():.1f}", f"{on.mean():.1f}", gain])
+    return table(["Seed", "Without re-weighting", "With it", "Gain"], rows, text=0)

@@ -35,7 +35,8 @@ class BranchedClassifier(Classifier):
 
     def features(self, x: Tensor) -> Tensor:
         z = self.branch_features(x)
-        if self.reweight:
-            w = self.w.maximum(MIN_WEIGHT_SHARE * self.w.max()).clamp_min(1e-12)
-            z = z * z.abs() / w[:, None]  # z ⊙ z for a ResNet; a ViT's features keep their sign
-        return z.flatten(1)
+        return (self.reweighted(z) if self.reweight else z).flatten(1)
+
+    def reweighted(self, z: Tensor) -> Tensor:
+        w = self.w.maximum(MIN_WEIGHT_SHARE * self.w.max()).clamp_min(1e-12)
+        return z * z.abs() / w[:, None]  # z ⊙ z for a ResNet; a ViT's features keep their sign

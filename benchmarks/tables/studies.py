@@ -119,18 +119,20 @@ def study_progress() -> str:
 def headline() -> str:
     auto, lines = stored("auto"), _lines("side-by-side")
 
-    def resnets(adapter: str) -> str:
+    def resnets(adapter: str) -> tuple[str, str]:
         own = [lines[label, adapter] for label in ("ERM", "L2GP", "IAI")]
-        return ", ".join(_mean(line, _pairs(line, None)).split(" ±")[0] for line in own)
+        pairs = _pairs(own[0], None)
+        means = ", ".join(_mean(line, pairs).split(" ±")[0] for line in own)
+        return means, ", ".join(str(_seeds(line, pairs)) for line in own)
 
     pacs, blood = (percent(hits(auto, f"{x}:auto", "auto")) for x in ("pacs-photo", "blood"))
     rows = [
-        ["PACS photos", "paintings, cartoons, sketches", "the default: frozen SigLIP", pacs],
-        ["", "", "ResNet-18 at 112 px: ERM, L2GP, IAI", resnets("none")],
-        ["", "", "the same with test-time batch norm", resnets("ttbn")],
-        ["one laboratory's blood cells", "another's", "the default: fine-tuned", blood],
+        ["PACS photos", "paintings, cartoons, sketches", "the default: frozen SigLIP", pacs, 1],
+        ["", "", "ResNet-18 at 112 px: ERM, L2GP, IAI", *resnets("none")],
+        ["", "", "the same with test-time batch norm", *resnets("ttbn")],
+        ["one laboratory's blood cells", "another's", "the default: fine-tuned", blood, 1],
     ]
-    return table(["Trained on", "Tested on", "Model", "Accuracy"], rows, text=3)
+    return table(["Trained on", "Tested on", "Model", "Accuracy", "Seeds"], rows, text=3)
 
 
 @cache

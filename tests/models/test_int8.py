@@ -56,3 +56,13 @@ def test_a_model_keeps_its_precision(tiny_siglip, tmp_path, method):
     model = anyshift.load(tmp_path)
     assert model.classifier.backbone.in_int8(torch.zeros(1))
     assert anyshift.evaluate(model, stripes(24, seed=1)).accuracy > 0.6
+
+
+def test_it_is_exported_in_float32(tiny_siglip, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    settings = {"method": "probe", "backbone": tiny_siglip, "precision": "int8"}
+    model = anyshift.train(stripes(24), tmp_path / "run", settings=settings)
+    anyshift.export(model, tmp_path / "model.onnx")
+    kinds = {weight.data_type for weight in onnx.load(tmp_path / "model.onnx").graph.initializer}
+    assert onnx.TensorProto.FLOAT in kinds and onnx.TensorProto.INT8 not in kinds
+    assert model.classifier.backbone.spec.int8

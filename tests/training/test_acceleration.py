@@ -41,10 +41,11 @@ def test_mixed_precision_is_close_to_float32(method, device):
     assert 0 < error(method, device, precision="mixed") < 0.1
 
 
-def test_a_traced_backbone_gives_the_same_gradient(monkeypatch):
+@pytest.mark.parametrize("method", ["iai+mixstyle", "lff"])
+def test_a_traced_backbone_gives_the_same_gradient(monkeypatch, method):
     traced = torch.compile(backbone._chain, dynamic=False, backend="aot_eager", fullgraph=True)
     monkeypatch.setattr(backbone, "_compiled_chain", lambda: traced)
-    assert error("iai+mixstyle", "cpu", compile=True) < 1e-4
+    assert error(method, "cpu", compile=True) < 1e-4
 
 
 @pytest.mark.parametrize(

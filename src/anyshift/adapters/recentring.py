@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
         if self.shift < SHIFTED:
             return "the features lie where the source's did"
         if self.changed <= (UNCHANGED if math.isnan(self.shift) else 0):
-            return f"refining the head changes only {self.changed:.0%} of the answers"
+            return f"refining the head would change few answers ({self.changed:.0%})"
         if self.pile > DOMINANT:
             return f"one class dominates, with {self.commonest:.0%} of the answers"
         if self.kappa < CLUSTERED:

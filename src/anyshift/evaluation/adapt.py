@@ -57,7 +57,7 @@ def adapt(
         for name in FILES:
             (folder / name).unlink(missing_ok=True)
         adapted.save(folder)
-    log.info(f"Saved the model, adapted to {len(inputs)} images, in {folder}")
+    log.info(f"Saved the model as it stands after {len(inputs)} images in {folder}")
     return adapted
 
 

@@ -46,7 +46,7 @@ class CpuConv2d(nn.Conv2d):
             WINOGRAD_PAYS
             and self.training
             and self.stride == (1, 1)
-            and not torch.is_autocast_enabled("cpu")
+            and not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
             and batch * height * width >= FEWEST_PIXELS
             and min(self.in_channels, self.out_channels) >= max(64, 2 * height, 2 * width)
         )

@@ -3,6 +3,7 @@
 Each stage still takes and gives float32, so heads, losses, hooks and the saved model never change.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,6 +13,8 @@ from anyshift.core.errors import UserError
 from anyshift.methods.learner import Learner, components
 from anyshift.models.backbone import Stage
 from anyshift.training.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 GRAPHS = 64  # torch allows 8 for a function, and all stages share one
 
@@ -29,6 +32,8 @@ def check_acceleration(settings: TrainSettings, learner: Learner) -> None:
     device = backbone.mean.device
     if settings.precision == "mixed" and not _has_bfloat16(device):
         raise UserError(f"{device} has no bfloat16 arithmetic. Leave out --precision mixed.")
+    if settings.precision == "mixed" and device.type == "cpu":
+        log.warning("--precision mixed is meant for a GPU. On most CPUs it is far slower.")
 
 
 def _has_bfloat16(device: torch.device) -> bool:
@@ -43,6 +48,8 @@ def accelerated(settings: TrainSettings, learner: Learner) -> Iterator[None]:
     with ExitStack() as stack:
         if settings.compile:
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=GRAPHS))
+            # An update with several losses walks one graph again, so its buffers must stay.
+            stack.enter_context(torch._functorch.config.patch(donated_buffer=False))
         for stage in stages:
             stage.mixed, stage.compiled = settings.precision == "mixed", settings.compile
         try:

@@ -70,3 +70,8 @@ def test_what_carries_the_label_is_left_alone():
     ramp = torch.linspace(0.2, 0.6, 16).expand(1, 3, 16, 16)
     images = copies(Augmentation().keeping(colour=False, orientation=True), ramp)
     assert (images[..., -1] > images[..., 0]).all()
+
+
+def test_a_gradient_passes_through_the_turn_of_hue():
+    image = IMAGE[..., :3, :3].double().requires_grad_()
+    assert torch.autograd.gradcheck(turn_hue, (image, torch.tensor(0.13)))

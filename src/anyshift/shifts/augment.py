@@ -76,12 +76,12 @@ def turn_hue(images: Tensor, turns: Tensor) -> Tensor:
     chroma = value - r.minimum(g).minimum(b)
     # How far the hue is from red, in sixths of a turn; `where` would take several times as long.
     far = (g.maximum(b) - r).add_(chroma).add_((g.minimum(b) - r).clamp_min_(0))
-    sector = far.div_(chroma.clamp_min(1e-12)).copysign_(g - b).add_(6 * turns)
+    sector = far.div_(chroma.clamp_min(1e-12)).copysign_(g - b) + 6 * turns
     # A channel is full within a sixth of its own hue, and empty beyond two.
     own = 2 * torch.arange(3, device=images.device)[:, None, None]
-    away = torch.sub(sector.expand_as(images), own, out=torch.empty_like(images))
+    away = torch.empty_like(images).copy_(sector).sub_(own)
     away.sub_((away / 6).round_(), alpha=6).abs_().sub_(1).clamp_(0, 1)
-    return torch.addcmul(value, chroma, away, value=-1, out=away)
+    return torch.addcmul(value, chroma, away, value=-1)
 
 
 def _crop(images: Tensor, settings: Augmentation, draws: Tensor) -> Tensor:

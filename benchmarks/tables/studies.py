@@ -71,8 +71,13 @@ def pacs_64() -> str:
 
 
 @shown
-def causes() -> str:
+def causes_112() -> str:
     return _comparison("causes")
+
+
+@shown
+def causes_64() -> str:
+    return _comparison("causes", 1)
 
 
 @shown

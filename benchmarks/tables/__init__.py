@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 ROOT = Path(__file__).parents[2]
 RESULTS = ROOT / "benchmarks" / "results"
 NOT_RUN = "not run"
@@ -20,6 +22,11 @@ def shown(make: Callable[[], str]) -> Callable[[], str]:
 
 def stored(name: str) -> Any:
     return json.loads((RESULTS / f"{name}.json").read_text(encoding="utf-8"))
+
+
+def paired_gain(gaps: np.ndarray) -> str:
+    """The mean of each image's gain in points, ± its 95% margin."""
+    return f"{gaps.mean():+.1f} ± {1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], text: int = 1) -> str:

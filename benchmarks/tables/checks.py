@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tables import shown, stored, table
+from tables import paired_gain, shown, stored, table
 
 SUMMARY = ["Number", "Declined", "Mean error", "Covered", "Mean width"]
 PAIRS_OF = {
@@ -70,7 +70,5 @@ def reweighting() -> str:
             100 * np.array([int(bit) for target in run["targets"].values() for bit in target[name]])
             for name in ("without", "with")
         )
-        margin = 1.96 * (on - off).std(ddof=1) / len(on) ** 0.5
-        gain = f"{(on - off).mean():+.1f} ± {margin:.1f}"
-        rows.append([run["seed"], f"{off.mean():.1f}", f"{on.mean():.1f}", gain])
+        rows.append([run["seed"], f"{off.mean():.1f}", f"{on.mean():.1f}", paired_gain(on - off)])
     return table(["Seed", "Without re-weighting", "With it", "Gain"], rows, text=0)

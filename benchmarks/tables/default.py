@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tables import NOT_RUN, shown, stored, table
+from tables import NOT_RUN, paired_gain, shown, stored, table
 
 PACS = {"photo": "photos", "art_painting": "paintings", "cartoon": "cartoons", "sketch": "sketches"}
 OTHERS = {
@@ -72,7 +72,7 @@ def _lead(ours: np.ndarray | None, theirs: np.ndarray | None, same_pictures: boo
     if ours is None or theirs is None:
         return ""
     gaps = 100 * ((ours - theirs).mean(0) if same_pictures else (ours - theirs).ravel())
-    return f" ({gaps.mean():+.1f} ± {1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f})"
+    return f" ({paired_gain(gaps)})"
 
 
 @shown

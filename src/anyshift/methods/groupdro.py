@@ -35,7 +35,6 @@ class GroupDRO(ERM):
         "Sagawa, Koh, Hashimoto and Liang, Distributionally Robust Neural Networks for Group "
         "Shifts, ICLR 2020"
     )
-    accelerates = True
     revision = 2
     single_process = True
     Settings = GroupDROSettings

@@ -26,7 +26,6 @@ class RandConvConsistency(ERM):
     """
 
     name = "randconv-consistency"
-    accelerates = True
     citation = RandConv.citation
     Settings = ConsistencySettings
     settings: ConsistencySettings

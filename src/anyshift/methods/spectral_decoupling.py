@@ -25,7 +25,6 @@ class SpectralDecoupling(ERM):
         "Pezeshki, Kaba, Bengio, Courville, Precup and Lajoie, Gradient Starvation: A Learning "
         "Proclivity in Neural Networks, NeurIPS 2021"
     )
-    accelerates = True
     Settings = SpectralDecouplingSettings
     settings: SpectralDecouplingSettings
 

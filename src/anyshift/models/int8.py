@@ -11,7 +11,6 @@ import logging
 from functools import cache
 from typing import Any
 
-import scipy.linalg
 import torch
 from timm.layers import GELUTanh
 from torch import Tensor, nn
@@ -27,8 +26,10 @@ IMAGES = 4  # a pass, so that the copies in bytes and floats stay in the process
 
 class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
+        from scipy.linalg import hadamard  # here, since every backbone imports this module
+
         super().__init__()
-        self.rotation = torch.tensor(scipy.linalg.hadamard(BLOCK) / BLOCK**0.5).float()
+        self.rotation = torch.tensor(hadamard(BLOCK) / BLOCK**0.5).float()
         weight = self._rotated(layer.weight.detach())
         self.scales = weight.abs().amax(1).clamp_min(1e-30) / WEIGHT_RANGE
         self.zeros = torch.zeros(len(weight), dtype=torch.long)

@@ -13,12 +13,14 @@ from typer.testing import CliRunner
 
 import anyshift
 from anyshift import UserError
+from anyshift.adapters import Adapter
 from anyshift.cli.report import report
 from anyshift.data import ImageSet, load_images
 from anyshift.models.classifier import Classifier
 from anyshift.models.zoo import create_backbone
 from anyshift.report import write_report
 from anyshift.report.curves import all_curves
+from anyshift.report.scoring import Scoring, score_set
 from anyshift.report.weight_shift import measure_shift
 from anyshift.training.sources import training_split
 from tests.report.pages import parse, read, sections, tables, text, texts
@@ -59,6 +61,30 @@ def test_accuracies_are_those_of_evaluate(iai):
         for column, values in (expected.by | {"class": expected.recall}).items()
     }
     assert "<i>new (6)" in text(section)
+
+
+class Surveyor(Adapter):
+    """Answers the last class, and only if it has seen the whole folder."""
+
+    name = "surveyor"
+
+    def __init__(self, classifier, settings):
+        super().__init__(classifier, settings)
+        self.register_buffer("surveyed", torch.tensor(False))
+
+    def survey(self, batches):
+        self.surveyed.fill_(True)
+
+    def forward(self, x):
+        assert self.surveyed
+        return torch.arange(float(self.classifier.head.out_features)).expand(len(x), -1)
+
+
+def test_any_adapter_surveys_before_its_answers_and_its_heat_maps(iai):
+    images = load_images(iai.target, iai.model.decoding)
+    scoring = Scoring(None, None, batch_size=8, seed=0, device="cpu")
+    scored = score_set(iai.model, Surveyor(iai.model.classifier), images, scoring)
+    assert {mistake.answer for mistake in scored.mistakes} == {iai.model.classes[-1]}
 
 
 def test_mistakes_are_the_most_confident_wrong_answers(iai):

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -15,6 +16,7 @@ from anyshift.core.progress import progress
 from anyshift.data import ImageSet
 from anyshift.models.backbone import cache_features
 from anyshift.models.bundle import Model, load
+from anyshift.models.classifier import Classifier
 from anyshift.models.devices import memory_errors, pick_device, place
 
 log = logging.getLogger(__name__)
@@ -57,14 +59,7 @@ def run_stream(
         raise UserError(f"The batch size must be at least 1, not {batch_size}.")
     adapter.reset()
     classifier = adapter.classifier
-
-    def batches() -> Iterator[torch.Tensor]:
-        with progress(images.name, len(order)) as advance:
-            for start in range(0, len(order), batch_size):
-                batch = classifier.prepare(images.pixels(order[start : start + batch_size]))
-                yield batch
-                advance(len(batch))
-
+    batches = partial(stream_batches, classifier, images, order, batch_size)
     probabilities = np.empty((len(images), classifier.head.out_features), dtype=np.float32)
     if survey and len(order):
         adapter.survey(batches)
@@ -72,6 +67,16 @@ def run_stream(
         indices = order[number * batch_size : (number + 1) * batch_size]
         probabilities[indices] = to_probabilities(adapter.predict(batch), temperature)
     return probabilities
+
+
+def stream_batches(
+    classifier: Classifier, images: ImageSet, order: np.ndarray, batch_size: int
+) -> Iterator[torch.Tensor]:
+    with progress(images.name, len(order)) as advance:
+        for start in range(0, len(order), batch_size):
+            batch = classifier.prepare(images.pixels(order[start : start + batch_size]))
+            yield batch
+            advance(len(batch))
 
 
 def to_probabilities(logits: torch.Tensor, temperature: float) -> np.ndarray:

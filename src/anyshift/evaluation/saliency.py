@@ -6,6 +6,7 @@ needs a last feature map, which a ViT lacks and which is 2×2 for a ResNet at 64
 
 import copy
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ import torch
 from anyshift.adapters import Adapter
 from anyshift.core.progress import progress
 from anyshift.data import ImageSet
+from anyshift.evaluation.inference import stream_batches
 
 CELLS, WINDOW = 8, 2  # a map has CELLS² values; each patch covers WINDOW² of them
 PLACES = CELLS - WINDOW + 1  # of the patch, along each side
@@ -46,11 +48,15 @@ def explain_answers(
     batch_size: int,
     answers: Mapping[int, int],
 ) -> dict[int, np.ndarray]:
-    """A map for each image index in `answers`, as of that image's moment in the stream `order`."""
+    """A map for each image index in `answers`, as of that image's moment in the stream `order`.
+
+    The adapter may survey the stream first.
+    """
     if adapter.name == "none":  # no other image bears on the answer
         order, batch_size = np.array(list(answers)), 1
     end = np.flatnonzero(np.isin(order, list(answers))).max(initial=-1) + 1
     adapter.reset()
+    adapter.survey(partial(stream_batches, adapter.classifier, images, order, batch_size))
     maps = {}
     with progress(f"{images.name}, heat maps", len(answers)) as advance:
         for start in range(0, end, batch_size):

@@ -67,9 +67,8 @@ class Scored:
 def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring) -> Scored:
     labels = true_labels(images, model.classes)
     order = stream_order("shuffled", labels, scoring.seed)
-    surveys = adapter.name == "auto"  # as in `evaluate`; its model then stands still
     probabilities = run_stream(
-        adapter, images, order, scoring.batch_size, survey=surveys, temperature=model.temperature
+        adapter, images, order, scoring.batch_size, survey=True, temperature=model.temperature
     )
     answers, confidence = probabilities.argmax(1), probabilities.max(1)
     known, right = labels >= 0, answers == labels
@@ -79,7 +78,8 @@ def score_set(model: Model, adapter: Adapter, images: ImageSet, scoring: Scoring
     wrong = np.flatnonzero(known & ~right)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
     asked = dict(zip(worst.tolist(), answers[worst].tolist(), strict=True))
-    explained = create_adapter("none", adapter.frozen()) if surveys else adapter
+    # After its survey `auto` stands still, so the stream need not be fed again.
+    explained = create_adapter("none", adapter.frozen()) if adapter.name == "auto" else adapter
     maps = explain_answers(explained, images, order, scoring.batch_size, asked)
 
     def mistake(index: int) -> Mistake:

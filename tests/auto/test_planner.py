@@ -73,6 +73,12 @@ def test_it_fine_tunes_when_they_do_not_and_resumes(tmp_path, monkeypatch, caplo
     assert anyshift.evaluate(model, stripes(48, seed=1)).accuracy > 0.8
 
 
+def test_a_probe_announces_no_optimiser(tmp_path, caplog, tiny_siglip):
+    with caplog.at_level("INFO", "anyshift"):
+        anyshift.train(tints(), tmp_path, method="probe", backbone=tiny_siglip, device="cpu")
+    assert " px, solving for the head, on cpu" in caplog.text
+
+
 def test_names_that_hold_anchor_the_head(tmp_path, monkeypatch, tiny_siglip):
     images = tints()
     plain = anyshift.train(images, tmp_path / "plain", method="probe", backbone=tiny_siglip)

@@ -21,6 +21,7 @@ from anyshift.core.settings import merge, read_toml, validate
 from anyshift.data import Decoding, ImageSet, load_images
 from anyshift.methods.base import Task, replaying
 from anyshift.methods.learner import Learner, components
+from anyshift.methods.probe import LinearProbe
 from anyshift.models.backbone import Backbone
 from anyshift.models.bundle import Model, load
 from anyshift.models.classifier import to_images
@@ -205,10 +206,11 @@ def _announce(
 ) -> None:
     s = settings
     weights = {PRETRAINED: "pretrained", SCRATCH: "from scratch"}.get(s.weights, s.weights)
+    solved = components(s.method)[0] is LinearProbe
+    fitting = "solving for the head" if solved else f"{s.epochs} epochs, {s.optimizer} at {s.lr:g}"
     log.info(
         f"Training {s.method} on {len(training)} images of {len(training.classes)} classes, with "
-        f"{len(validation)} held out: {s.backbone} ({weights}), {s.size} px, {s.epochs} epochs, "
-        f"{s.optimizer} at {s.lr:g}, on {device}"
+        f"{len(validation)} held out: {s.backbone} ({weights}), {s.size} px, {fitting}, on {device}"
     )
     if not len(validation) and s.validation:
         log.warning("Too few images to hold any out, so the last epoch's model is kept.")

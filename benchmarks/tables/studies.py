@@ -81,6 +81,11 @@ def causes_64() -> str:
 
 
 @shown
+def papers_recipe() -> str:
+    return _comparison("weights")
+
+
+@shown
 def filter_diversity() -> str:
     runs = [run for run in read_runs(FOLDER) if run.study.startswith("side-by-side")]
     rows = []

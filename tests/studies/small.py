@@ -28,7 +28,7 @@ def outcome(folder):
     results = read_results(folder)
     return {
         "metrics": {
-            key: [line | {"seconds": 0} for line in run.metrics]
+            key: [line | {"seconds": 0, "step_seconds": 0} for line in run.metrics]
             for key, run in results.trainings.items()
         },
         "scores": results.scores,

@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,9 +15,10 @@ from anyshift.adapters import ADAPTERS
 from anyshift.data import split_validation
 from anyshift.methods import METHODS
 from anyshift.shifts.benchmarks import BENCHMARKS
-from anyshift.studies import jobs, study
+from anyshift.studies import estimate, jobs, study
 from anyshift.studies.results import VALIDATION, read_results
 from anyshift.studies.tables import read_runs, study_tables
+from anyshift.training import loop
 from tests.shifts.miniatures import write_domains
 from tests.studies.small import TINY, column, outcome, run_keys, write_study
 
@@ -244,6 +246,27 @@ def test_a_dry_run_measures_and_writes_nothing(run, tmp_path):
     size = sum(path.stat().st_size for path in (tmp_path / "out/runs" / short.key).iterdir())
     assert short.bytes == pytest.approx(size, rel=0.05)
     assert [one.left for one in run(file=file, dry_run=True).estimates] == ["nothing", "training"]
+
+
+def test_a_dry_run_counts_a_checkpoint_once_an_epoch(run, monkeypatch):
+    clock = SimpleNamespace(now=0)
+    clock.monotonic = clock.perf_counter = lambda: clock.now
+
+    def taking(seconds, method):
+        def timed(*arguments):
+            clock.now += seconds
+            method(*arguments)
+
+        return timed
+
+    for module in (loop, estimate):
+        monkeypatch.setattr(module, "time", clock)
+    monkeypatch.setattr(loop.Loop, "checkpoint", taking(100, loop.Loop.checkpoint))
+    file = {"rows": [{"method": "erm", "settings": {"batch_size": 2}}]}
+    options = {"file": file, "settings": {"epochs": 3, "validation": 0}, "dry_run": True}
+    assert run(**options).estimates[0].seconds == 300
+    monkeypatch.setattr(loop.Loop, "step", taking(1, loop.Loop.step))
+    assert run(**options).estimates[0].seconds == 300 + 3 * 9  # 18 photos make 9 steps
 
 
 @pytest.mark.parametrize(

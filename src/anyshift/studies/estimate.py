@@ -39,6 +39,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class _Trial:
+    between_epochs: float  # seconds, mostly for the checkpoint
     training: float  # seconds an image
     scoring: dict[str, float]  # the same, for each adapter
     bytes: int
@@ -104,8 +105,9 @@ def _trial(job: Job, adapters: list[str], loader: Loader, device: str) -> _Trial
         started = time.perf_counter()
         evaluate(model, images.replace(columns={}), adapt=adapter, order="shuffled", device=device)
         scoring[adapter] = (time.perf_counter() - started) / len(images)
-    trained_on = model.info["data"]["training_images"]
-    return _Trial((second["seconds"] - first["seconds"]) / trained_on, scoring, size)
+    stepping = second["step_seconds"]
+    between = max(second["seconds"] - first["seconds"] - stepping, 0)
+    return _Trial(between, stepping / model.info["data"]["training_images"], scoring, size)
 
 
 def _estimate(job: Job, trial: _Trial | None, results: Results, loader: Loader) -> Estimate:
@@ -129,7 +131,7 @@ def _estimate(job: Job, trial: _Trial | None, results: Results, loader: Loader) 
         return Estimate(job.label, job.key, left, seconds, 0)
     count = max(1, round(source * (1 - settings.validation)))
     epochs = resolve(settings, bare_backbone(settings.backbone, settings.size), count).epochs or 0
-    seconds += epochs * count * trial.training
+    seconds += epochs * (count * trial.training + trial.between_epochs)
     return Estimate(job.label, job.key, left, seconds, trial.bytes)
 
 

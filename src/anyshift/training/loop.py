@@ -45,6 +45,7 @@ class State:
     epoch: int = 0
     position: int = 0  # steps taken in this epoch
     seconds: float = 0.0
+    step_seconds: float = 0.0  # spent in this epoch's steps
     best_score: float = -1.0
     best_epoch: int = 0
     sums: dict[str, list[float]] = dataclasses.field(default_factory=dict)  # [total, count]
@@ -84,7 +85,7 @@ class Loop:
                 self.train_epoch(signals, advance)
                 state.epoch, state.position = state.epoch + 1, 0
                 self.team.lead(self.close_epoch)
-                state.sums = {}
+                state.sums, state.step_seconds = {}, 0.0
                 self.checkpoint()
         network = self.learner.method.network
         if self.team.leads:
@@ -100,10 +101,13 @@ class Loop:
                     self.feed.add(*added)
         plan = self.feed.plan(state.epoch)
         while state.position < len(plan):
+            began = time.monotonic()
             self.step(plan)
             state.step, state.position = state.step + 1, state.position + 1
-            if self.learner.backbone.mean.is_cpu or state.step % READ_EVERY == 0:
+            reading = state.step % READ_EVERY == 0 or state.position == len(plan)
+            if reading or self.learner.backbone.mean.is_cpu:
                 self.read_terms()
+            state.step_seconds += time.monotonic() - began
             advance(1 / len(plan), f"(epoch {state.epoch + 1} of {self.epochs})")
             overdue = time.monotonic() - self.saved_at >= self.checkpoint_seconds
             signal, due = self.team.largest(max(signals, default=0), int(overdue))
@@ -111,7 +115,6 @@ class Loop:
                 self.checkpoint()
             if signal:
                 raise Interrupted(signal, state.step)
-        self.read_terms()
 
     def step(self, plan: np.ndarray) -> None:
         key = (self.settings.seed, self.state.step, self.team.rank)
@@ -150,6 +153,7 @@ class Loop:
             "epoch": state.epoch,
             "step": state.step,
             "seconds": round(time.monotonic() - self.started_at, 2),
+            "step_seconds": round(state.step_seconds, 4),
             "train": {name: total / count for name, (total, count) in state.sums.items()},
             "validation": scores,
             "mad": filter_diversity(classifier),

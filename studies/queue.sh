@@ -17,6 +17,7 @@ study studies/weights.toml --benchmark "the paper's recipe" --seed 0
 study l2gp-main --benchmark pacs "${core[@]}" --seed 0
 study iai-dg-cifar "${six[@]}" --seed 0
 study iai-b-cifar "${six[@]}" --seed 0
+study studies/iai-causes.toml --seed 0
 study studies/weights.toml --seed 0
 
 study l2gp-main --benchmark pacs --source photo --seed 0

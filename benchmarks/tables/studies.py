@@ -3,7 +3,7 @@
 from functools import cache
 from statistics import fmean
 
-from anyshift.studies.lines import Line, overall_columns, read_runs, section_lines
+from anyshift.studies.lines import Line, Pairs, overall_columns, read_runs, section_lines
 from anyshift.studies.results import VALIDATION, Plan, read_plans, read_results
 from anyshift.studies.stream_lines import Figure, Grid, share_kept, stream_grids
 from anyshift.studies.streams import LABELS
@@ -23,17 +23,17 @@ def _lines(study: str, section: int = 0) -> dict[tuple[str, str], Line]:
     }
 
 
-def _pairs(line: Line, source: str | None) -> list[tuple[str, str]]:
+def _pairs(line: Line, source: str | None) -> Pairs:
     return [pair for pair in overall_columns(line.section)[1].pairs if source in (None, pair[0])]
 
 
-def _mean(line: Line, pairs: list[tuple[str, str]]) -> str:
+def _mean(line: Line, pairs: Pairs) -> str:
     if (mean := line.mean(pairs)) is None:
         return NOT_RUN
     return f"{100 * mean.value:.1f}" + (f" ± {100 * mean.spread:.1f}" if mean.spread else "")
 
 
-def _seeds(line: Line, pairs: list[tuple[str, str]]) -> int:
+def _seeds(line: Line, pairs: Pairs) -> int:
     return min(map(len, line.accuracies(pairs)))
 
 
@@ -83,6 +83,19 @@ def causes_64() -> str:
 @shown
 def papers_recipe() -> str:
     return _comparison("weights")
+
+
+@shown
+def iai_causes() -> str:
+    rows = []
+    for number, section in enumerate(PLANS()["iai-causes"].sections):
+        erm, iai = _lines("iai-causes", number).values()
+        held_out, tested = (column.pairs for column in overall_columns(section))
+        means = [_mean(line, pairs) for pairs in (held_out, tested) for line in (erm, iai)]
+        gain = points(found.value, found.interval) if (found := iai.difference(tested)) else ""
+        rows.append([section.label, _seeds(iai, tested), *means, gain])
+    header = ["DG-CIFAR with", "Seeds", "Validation: ERM", "IAI", "Targets: ERM", "IAI", "Gain"]
+    return table(header, rows)
 
 
 @shown

@@ -71,6 +71,19 @@ def pacs_64() -> str:
 
 
 @shown
+def pacs_pairs() -> str:
+    lines, rows = _lines("l2gp-main"), []
+    sources = ("photo", "art_painting", "cartoon", "sketch", None)
+    for adapter in ("none", "ttbn"):
+        for label in ("ERM", "L2GP", "IAI"):
+            line = lines[label, adapter]
+            means = [_mean(line, _pairs(line, source)) for source in sources]
+            rows.append([label, f"`{adapter}`", _seeds(line, _pairs(line, None)), *means])
+    header = ["From photos", "From paintings", "From cartoons", "From sketches", "All 12 pairs"]
+    return table(["Method", "Adapter", "Seeds", *header], rows, text=2)
+
+
+@shown
 def causes_112() -> str:
     return _comparison("causes")
 

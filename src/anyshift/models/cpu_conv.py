@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from anyshift.models.winograd import winograd_conv
 
-# The only kind of processor on which Winograd's method has been timed against the library's.
+# With AVX-512 the library's convolution is about as fast. No other processor has been timed.
 WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 FEWEST_PIXELS = 256  # in a batch of maps; below it, transforming the kernels costs the gain
 

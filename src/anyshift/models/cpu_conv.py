@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from anyshift.models.winograd import winograd_conv
 
-# With AVX-512 the library's convolution is about as fast. No other processor has been timed.
+# Timed on AVX2, where it wins, and on AVX-512, where it gains little; on nothing else.
 WINOGRAD_PAYS = torch.backends.cpu.get_cpu_capability() == "AVX2"
 FEWEST_PIXELS = 256  # in a batch of maps; below it, transforming the kernels costs the gain
 

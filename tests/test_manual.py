@@ -90,9 +90,9 @@ def test_the_readmes_other_commands_are_those_that_are_checked():
 
 
 def test_the_tables_show_the_committed_results():
-    script = [sys.executable, ROOT / "benchmarks" / "pages.py", "--check"]
+    script = [sys.executable, ROOT / "experiments" / "pages.py", "--check"]
     result = subprocess.run(script, capture_output=True, text=True)
-    assert result.returncode == 0, f"Run benchmarks/pages.py.\n{result.stdout}{result.stderr}"
+    assert result.returncode == 0, f"Run experiments/pages.py.\n{result.stdout}{result.stderr}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

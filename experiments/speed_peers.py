@@ -1,4 +1,4 @@
-"""The baseline of benchmarks/speed.py: a data loader and a training loop as peers write them."""
+"""The baseline of experiments/speed.py: a data loader and a training loop as peers write them."""
 
 from collections.abc import Iterable
 from pathlib import Path

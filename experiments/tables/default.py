@@ -1,4 +1,4 @@
-"""The results of benchmarks/auto.py and auto_time.py."""
+"""The results of experiments/auto.py and auto_time.py."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Time generating DG-CIFAR's twelve test sets: `python benchmarks/corruptions.py`.
+"""Time generating DG-CIFAR's twelve test sets: `python experiments/corruptions.py`.
 
 The time includes writing each set to an empty cache. Without `--data` the images are random
 blocks of colour.

@@ -1,4 +1,4 @@
-"""What do a few field labels buy? `python benchmarks/labelling.py DATA_ROOT`.
+"""What do a few field labels buy? `python experiments/labelling.py DATA_ROOT`.
 
 Labelling is simulated by revealing a data set's own labels. Each target is split at random, 60% to
 label from and 40% to score. DATA_ROOT/unknown has further classes for steel and aerial.

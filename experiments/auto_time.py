@@ -1,4 +1,4 @@
-"""How long do the default and its update take? `python benchmarks/auto_time.py DATA_ROOT`.
+"""How long do the default and its update take? `python experiments/auto_time.py DATA_ROOT`.
 
 Run this on an idle machine. Commands are timed whole. Parts that have a result are skipped.
 """

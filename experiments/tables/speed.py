@@ -1,4 +1,4 @@
-"""The results of benchmarks/speed.py, latency.py and memory.py."""
+"""The results of experiments/speed.py, latency.py and memory.py."""
 
 from tables import shown, stored, table
 

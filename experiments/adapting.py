@@ -1,4 +1,4 @@
-"""Does `--adapt auto` fail gently? `python benchmarks/adapting.py DATA_ROOT`.
+"""Does `--adapt auto` fail gently? `python experiments/adapting.py DATA_ROOT`.
 
 Each model meets its field as it is, and with one class at 60% and 90%, as a folder and as three
 streams. With `--tune`, the head's constants are chosen with each data set left out in turn.

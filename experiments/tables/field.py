@@ -1,4 +1,4 @@
-"""The results of benchmarks/adapting.py and labelling.py, on the seven real pairs."""
+"""The results of experiments/adapting.py and labelling.py, on the seven real pairs."""
 
 from typing import Any
 

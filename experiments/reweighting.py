@@ -1,4 +1,4 @@
-"""Does IAI's re-weighting help? `python benchmarks/reweighting.py DATA_ROOT [STUDY_FOLDER]`.
+"""Does IAI's re-weighting help? `python experiments/reweighting.py DATA_ROOT [STUDY_FOLDER]`.
 
 It scores each IAI model of PACS photos in the `side-by-side` study with re-weighting and without.
 The weights are the same, so the two differ by nothing else. The folder must hold those weights.

@@ -1,4 +1,4 @@
-"""How good is the default? `python benchmarks/auto.py DATA_ROOT [RUN ...]`.
+"""How good is the default? `python experiments/auto.py DATA_ROOT [RUN ...]`.
 
 A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:iai`, or `student`. Without any, all that
 have no result yet are made.

@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables from the committed results: `python benchmarks/pages.py`.
+"""Rewrites the manual's tables from the committed results: `python experiments/pages.py`.
 
 A page asks for one with a line `<!-- table: NAME -->` above it. `--check` only names the pages that
 are out of date.

@@ -1,4 +1,4 @@
-"""Is the server right, and its memory flat, under load? `python benchmarks/serving.py [RUN]`.
+"""Is the server right, and its memory flat, under load? `python experiments/serving.py [RUN]`.
 
 Starts `anyshift serve` on loopback, on RUN or on a tiny model that it trains. A tenth of the
 clients send bad requests. Half of the others adapt streams of their own. Every answer is compared

@@ -1,4 +1,4 @@
-"""The manual's tables, made from committed results. benchmarks/pages.py puts them in place."""
+"""The manual's tables, made from committed results. experiments/pages.py puts them in place."""
 
 import json
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 ROOT = Path(__file__).parents[2]
-RESULTS = ROOT / "benchmarks" / "results"
+RESULTS = ROOT / "experiments" / "results"
 NOT_RUN = "not run"
 
 TABLES: dict[str, Callable[[], str]] = {}

@@ -1,4 +1,4 @@
-"""The results of benchmarks/learning.py, estimates.py and reweighting.py."""
+"""The results of experiments/learning.py, estimates.py and reweighting.py."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Peak memory on the CPU, on Linux: `python benchmarks/memory.py DATA_ROOT [training|predicting]`.
+"""Peak memory on the CPU, on Linux: `python experiments/memory.py DATA_ROOT [training|predicting]`.
 
 Each figure comes from a process of its own, in megabytes of resident memory.
 """

@@ -1,4 +1,4 @@
-"""What anyshift adds to a model's own time: `python benchmarks/latency.py RUN DATA_ROOT`.
+"""What anyshift adds to a model's own time: `python experiments/latency.py RUN DATA_ROOT`.
 
 RUN is the default model, from `anyshift train DATA_ROOT/pacs/photo --out RUN`. Run this on an idle
 machine. Rivals take turns, each gets its median time, and no single image is ever in a cache.

@@ -1,4 +1,4 @@
-"""The sources and targets on which benchmarks/auto.py measures `--method auto`."""
+"""The sources and targets on which experiments/auto.py measures `--method auto`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

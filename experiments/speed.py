@@ -1,4 +1,4 @@
-"""Times anyshift beside its baselines: `python benchmarks/speed.py DATA_ROOT [ITEM...]`.
+"""Times anyshift beside its baselines: `python experiments/speed.py DATA_ROOT [ITEM...]`.
 
 Run it on an idle machine. Rivals take turns in one process, and each gets its median time.
 """

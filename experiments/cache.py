@@ -1,4 +1,4 @@
-"""How caching scales: `python benchmarks/cache.py [--count 200000] [--size 32]`.
+"""How caching scales: `python experiments/cache.py [--count 200000] [--size 32]`.
 
 Writes `count` small JPEG files to a temporary folder, a tenth first. Each step runs in a fresh
 process, so its peak memory is its own. Needs Linux or macOS.

@@ -14,7 +14,7 @@ from anyshift.studies.tables import format_gain
 from tables import NOT_RUN, ROOT, shown, stored, table
 from tables.default import hits, percent
 
-FOLDER = ROOT / "studies"
+FOLDER = ROOT / "experiments" / "studies"
 FOUND = cache(lambda: read_results(FOLDER))
 PLANS = cache(lambda: {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)})
 

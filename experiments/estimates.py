@@ -1,4 +1,4 @@
-"""How far can `anyshift estimate` be trusted? `python benchmarks/estimates.py DATA_ROOT RUNS`.
+"""How far can `anyshift estimate` be trusted? `python experiments/estimates.py DATA_ROOT RUNS`.
 
 DATA_ROOT holds the real pairs, pacs, office10, digits, bar and cifar10. Models that have no rows in
 results/estimates.json are measured, and trained in RUNS if it lacks them. Without arguments, only

@@ -1,4 +1,4 @@
-"""Does every method learn with its defaults? `python benchmarks/learning.py DATA_ROOT [RUN ...]`.
+"""Does every method learn with its defaults? `python experiments/learning.py DATA_ROOT [RUN ...]`.
 
 DATA_ROOT holds `digits/mnist`. A run is TASK-METHOD, such as `mnist-rsc`; without any, all are
 made. A result is kept until a method's revision changes, so the command resumes where it stopped.

@@ -186,7 +186,7 @@ def test_a_streak_is_the_weighted_sum_along_its_line(degrees):
 def test_zoom_blur_matches_scipys_zoom():
     x = noise(1)[0].astype(float)
     total = x.copy()
-    for factor in 1 + 0.01 * np.arange(26):
+    for factor in np.arange(1, 1.26, 0.01):  # the range of the authors' code
         crop = math.ceil(32 / factor)
         inner = slice((32 - crop) // 2, (32 - crop) // 2 + crop)
         grown = ndimage.zoom(x[inner, inner], (factor, factor, 1), order=1, mode="nearest")

@@ -20,7 +20,13 @@ from anyshift.datasets.base import BENCHMARKS, Benchmark, BenchmarkTask, Dataset
 from anyshift.datasets.bias import add_bias, unbiased_share
 from anyshift.datasets.cifar10 import CIFAR10, CLASSES, CifarSplit, find_splits, resized
 from anyshift.datasets.sampling import sample
-from anyshift.transforms.corruptions import CORRUPTIONS, REVISION, corrupt, corrupt_set
+from anyshift.transforms.corruptions import (
+    CORRUPTIONS,
+    OWN_REVISIONS,
+    REVISION,
+    corrupt,
+    corrupt_set,
+)
 from anyshift.transforms.corruptions.ice import frost_origin
 
 
@@ -36,6 +42,8 @@ class CorruptionSettings(Settings):
             "corruption_revision": REVISION,
         }
 
+
+_REVISED = {name: {"corruption_revision": number} for name, number in OWN_REVISIONS.items()}
 
 FAMILIES = {
     **dict.fromkeys(("fog", "snow", "frost"), "weather"),
@@ -95,7 +103,7 @@ class DgCifar(Benchmark):
             about = {"severity": self.settings.severity, "test": {"images": sizes.pop()}}
         else:
             load = partial(self._generated, test)
-            about = self.settings.describe() | {"test": test.identity}
+            about = self.settings.describe() | {"test": test.identity, "targets": _REVISED}
         protocol = {"benchmark": self.name, "source": train.identity, "images": origin, **about}
         targets = {name: partial(load, name) for name in FAMILIES}
         return [BenchmarkTask("train", protocol, train.load, targets, FAMILIES)]
@@ -199,7 +207,10 @@ class BiasPlusUnseen(BCifar):
 
     def tasks(self) -> list[BenchmarkTask]:
         (task,) = super().tasks()
-        protocol = task.protocol | {"unseen_severity": self.settings.unseen_severity}
+        protocol = task.protocol | {
+            "unseen_severity": self.settings.unseen_severity,
+            "targets": _REVISED,
+        }
         targets = {name: partial(self._unseen, name) for name in UNSEEN_FAMILIES}
         return [replace(task, protocol=protocol, load_targets=targets, families=UNSEEN_FAMILIES)]
 

@@ -14,8 +14,9 @@ from anyshift.transforms.corruptions import blur, digital, noise, weather
 from anyshift.transforms.corruptions.base import Batch
 from anyshift.transforms.corruptions.ice import frost_origin
 
-# Raise this whenever a corruption's output changes: cached images and results are keyed by it.
+# Cached images and results are keyed by these. Raise a corruption's own when its output changes.
 REVISION = 1
+OWN_REVISIONS = {"zoom_blur": 2}
 
 SEVERITIES = range(1, 6)
 DEFAULT_SEVERITY = 3
@@ -136,5 +137,6 @@ def corrupt_set(
     def transform(pixels: np.ndarray, indices: np.ndarray) -> np.ndarray:
         return corrupt(pixels, name, severity, seed, frost, keys=indices.tolist())
 
-    corrupted = derive(images, f"{label}, seed {seed}, revision {REVISION}", transform)
+    revision = OWN_REVISIONS.get(name, REVISION)
+    corrupted = derive(images, f"{label}, seed {seed}, revision {revision}", transform)
     return corrupted.replace(name=f"{images.name}+{label}")

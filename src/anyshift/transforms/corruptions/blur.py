@@ -95,7 +95,9 @@ def streak(images: np.ndarray, radius: int, sigma: float, degrees: np.ndarray) -
 )
 def zoom_blur(batch: Batch, count: int, step: float) -> np.ndarray:
     x = batch.floats()
-    return (x + zoom(x, tuple(1 + step * i for i in range(count)))) / (count + 1)
+    # As in the authors' code: this range ends just above 1.25, where 32.5 pixels round up.
+    factors = np.arange(1, 1 + step * (count - 0.5), step)
+    return (x + zoom(x, tuple(factors.tolist()))) / (count + 1)
 
 
 def zoom(images: np.ndarray, factors: tuple[float, ...]) -> np.ndarray:

@@ -126,6 +126,10 @@ class Method(Component):
     def groups(self) -> dict[str, Group]:
         return {"network": Group(self.parameters())}
 
+    def reads_second_batch(self, step: int) -> bool:
+        """Return whether this step needs `batch.other`. It is loaded only if so."""
+        return self.second_batch
+
     def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
         raise NotImplementedError
 

@@ -64,9 +64,13 @@ class L2GP(Method):
         if settings.ablation == "C":
             self.network.head = c2
 
+    def reads_second_batch(self, step: int) -> bool:
+        s = self.settings
+        return s.alpha > 0 and s.ablation != "A" and step % s.every == 0
+
     def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
         s, (c1, c2) = self.settings, self.heads
-        avoiding = s.alpha and s.ablation != "A" and progress.step % s.every == 0
+        avoiding = self.reads_second_batch(progress.step)
         # Fused attention has no second derivative.
         with sdpa_kernel(SDPBackend.MATH), SecondOrder() if avoiding else nullcontext():
             z = self.network.backbone(batch.x)

@@ -46,6 +46,9 @@ def _has_bfloat16(device: torch.device) -> bool:
 def accelerated(settings: TrainSettings, learner: Learner) -> Iterator[None]:
     stages = [part for part in learner.modules() if isinstance(part, Stage)]
     with ExitStack() as stack:
+        # Every training batch has one shape, so cuDNN's search for the fastest kernels pays.
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = True
         if settings.compile:
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=GRAPHS))
             # An update with several losses walks one graph again, so its buffers must stay.

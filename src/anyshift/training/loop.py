@@ -35,6 +35,7 @@ from anyshift.training.validation import selection_score, validate_classifier
 log = logging.getLogger(__name__)
 
 READ_EVERY = 10  # steps between reading the losses on a GPU, where that stalls the device
+GPU_CHECKPOINT_SECONDS = 60  # a GPU's epoch can take less time than writing its checkpoint
 
 
 @dataclasses.dataclass
@@ -86,7 +87,10 @@ class Loop:
                 state.epoch, state.position = state.epoch + 1, 0
                 self.team.lead(self.close_epoch)
                 state.sums, state.step_seconds = {}, 0.0
-                self.checkpoint()
+                waited = time.monotonic() - self.saved_at >= GPU_CHECKPOINT_SECONDS
+                due = waited or self.learner.backbone.mean.is_cpu
+                if self.team.all_reduce_max(int(due))[0]:
+                    self.checkpoint()
         network = self.learner.method.network
         if self.team.leads:
             network.load_state_dict(self.best)
@@ -119,10 +123,10 @@ class Loop:
     def step(self, plan: np.ndarray) -> None:
         key = (self.settings.seed, self.state.step, self.team.rank)
         shards = plan[self.state.position :, :, self.team.rank :: self.team.size]
-        second = self.learner.method.second_batch
-        batch = self.feed.batch(shards[0], derive_seed(*key, "augment"), second=second)
+        second, step = self.learner.method.reads_second_batch, self.state.step
+        batch = self.feed.batch(shards[0], derive_seed(*key, "augment"), second=second(step))
         if len(shards) > 1 and not batch.x.is_cpu:
-            self.feed.prefetch(shards[1], second=second)
+            self.feed.prefetch(shards[1], second=second(step + 1))
         now = self.progress(len(plan))
         self.optimizers.set_rates(now.fraction, now.fraction + 1 / len(plan) / self.epochs)
         torch.manual_seed(derive_seed(*key, "method"))
@@ -194,8 +198,10 @@ class Loop:
             self.state.sums[name] = [total + value, count + 1]
 
     def check_weights(self) -> None:
-        for name, tensor in self.learner.method.network.state_dict().items():
-            if not tensor.isfinite().all():
+        tensors = self.learner.method.network.state_dict()
+        finite = torch.stack([tensor.isfinite().all() for tensor in tensors.values()])
+        for name, sound in zip(tensors, finite.tolist(), strict=True):
+            if not sound:
                 raise TrainingError(diverged(f"'{name}'", self.state.step, self.settings))
 
     def checkpoint(self) -> None:

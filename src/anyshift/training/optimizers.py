@@ -57,15 +57,16 @@ class Optimizers:
     def apply(self, update: Update) -> dict[str, Tensor]:
         """Clip and step. Returns each group's gradient norm before clipping."""
         norms = {}
+        taken: set[int] = set()
         for name, gradients in self.gradients(update).items():
             parameters, clip = self.parameters[name], self.groups[name].clip
             for parameter, gradient in zip(parameters, gradients, strict=True):
-                # A copy in the parameter's layout: autograd may hand out one tensor twice.
-                parameter.grad = (
-                    None if gradient is None else torch.empty_like(parameter).copy_(gradient)
-                )
-            limit = self.settings.clip if clip is None else clip
-            norms[name] = torch.nn.utils.clip_grad_norm_(parameters, limit or math.inf)
+                parameter.grad = None if gradient is None else _own(gradient, parameter, taken)
+            found = [parameter.grad for parameter in parameters if parameter.grad is not None]
+            norms[name] = torch.nn.utils.get_total_norm(found)
+            if limit := self.settings.clip if clip is None else clip:
+                torch.nn.utils.clip_grads_with_norm_(parameters, limit, norms[name])
+            self._start_momentum(name)
             self.optimizers[name].step()
             self.optimizers[name].zero_grad()
         return norms
@@ -97,8 +98,31 @@ class Optimizers:
         momentum = s.momentum if group.momentum is None else group.momentum
         decay = s.weight_decay if group.weight_decay is None else group.weight_decay
         kind = group.optimizer or s.optimizer
-        if kind == "sgd":
-            nesterov = s.nesterov and momentum > 0
-            return torch.optim.SGD(parameters, lr, momentum, weight_decay=decay, nesterov=nesterov)
-        adam = torch.optim.Adam if kind == "adam" else torch.optim.AdamW
-        return adam(parameters, lr, (momentum, group.beta2), weight_decay=decay)
+        fused = all(parameter.is_cpu or parameter.is_cuda for parameter in parameters)
+        if kind != "sgd":
+            adam = torch.optim.Adam if kind == "adam" else torch.optim.AdamW
+            return adam(parameters, lr, (momentum, group.beta2), weight_decay=decay, fused=fused)
+        nesterov = s.nesterov and momentum > 0
+        return torch.optim.SGD(
+            parameters, lr, momentum, weight_decay=decay, nesterov=nesterov, fused=fused
+        )
+
+    def _start_momentum(self, name: str) -> None:
+        """Fused SGD cannot start some parameters' momentum later than that of the others."""
+        optimizer = self.optimizers[name]
+        if optimizer.defaults.get("momentum"):
+            for parameter in self.parameters[name]:
+                if parameter.grad is not None and not optimizer.state[parameter]:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+
+
+def _own(gradient: Tensor, parameter: Tensor, taken: set[int]) -> Tensor:
+    """Return the gradient in the parameter's layout, and in memory that no other gradient has.
+
+    Autograd may hand out one tensor twice, and clipping would then scale it twice.
+    """
+    memory = gradient.untyped_storage().data_ptr()
+    if memory in taken or gradient.stride() != parameter.stride():
+        return torch.empty_like(parameter).copy_(gradient)
+    taken.add(memory)
+    return gradient

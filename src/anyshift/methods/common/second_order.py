@@ -1,4 +1,4 @@
-"""Convolution and batch norm with cheap second derivatives, for L2GP's step on the CPU.
+"""Convolution and batch norm with cheap second derivatives, for L2GP's step on a CPU or CUDA.
 
 torch derives these from general formulas, which take several times as long as the arithmetic needs.
 """
@@ -27,11 +27,15 @@ class SecondOrder(TorchFunctionMode):
         return func(*args, **kwargs or {}) if found is None else found
 
 
+def _suits(x: Tensor) -> bool:
+    return (x.is_cpu or x.is_cuda) and x.ndim == 4
+
+
 def _conv2d(*args: Any, **keywords: Any) -> Tensor | None:
     if keywords or len(args) != 7:  # not called as `nn.Conv2d` calls it
         return None
     x, weight, bias, *geometry = args
-    if not x.is_cpu or x.ndim != 4 or not all(isinstance(pair, tuple) for pair in geometry[:3]):
+    if not _suits(x) or not all(isinstance(pair, tuple) for pair in geometry[:3]):
         return None
     y = _Conv.apply(x, weight, geometry)
     return y if bias is None else y + bias[:, None, None]
@@ -47,7 +51,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor | None:
-    if not (training and x.is_cpu and x.ndim == 4) or weight is None or bias is None:
+    if not (training and _suits(x)) or weight is None or bias is None:
         return None
     return _Norm.apply(x, weight, bias, running_mean, running_var, momentum, eps)
 

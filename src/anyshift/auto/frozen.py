@@ -82,7 +82,8 @@ class Frozen:
         plan, clock = self.request.plan, self.request.clock
         with clock.reserving(0.7):  # for the other encoders, in case the first falls short
             simple = self._simple(PLANNER.trial_images)
-        if simple and (simple := self._simple(self._limit(PLANNER.simple_images))):
+        if simple and (simple := self._simple(wanted := self._limit(PLANNER.simple_images))):
+            self._say_if_cut_short(len(simple.features), wanted)
             plan.say(
                 "The class names describe the images, so the head is anchored to them."
                 if simple.anchored
@@ -93,9 +94,8 @@ class Frozen:
             PLANNER.most_images[self.request.device.type != "cpu" or clock.limited]
         )
         count = self._embed(self.encoders, wanted)
-        if count < min(wanted, len(self.images)):
-            plan.say(f"To keep the budget, used {count} of {len(self.images)} source images.")
-        elif count < len(self.images):
+        self._say_if_cut_short(count, wanted)
+        if wanted <= count < len(self.images):
             more = "To use more, add --method auto --set limit=N."
             plan.say(f"Used {count} of {len(self.images)} source images. {more}")
         plain = self._plain(count)
@@ -160,6 +160,10 @@ class Frozen:
         info["validation"] = summarise(fit.held_out / scale, labels.numpy())
         info |= {"epoch": 1, "seconds": round(request.clock.spent, 1)}
         return Model(classifier.eval(), images.classes, images.decoding, "auto", info)
+
+    def _say_if_cut_short(self, count: int, wanted: int) -> None:
+        if count < min(wanted, total := len(self.images)):
+            self.request.plan.say(f"To keep the budget, used {count} of {total} source images.")
 
     def _reads_names(self) -> bool:
         return self.own.get("anchor", True) and reads_text(self.encoders[0].spec)

@@ -138,7 +138,8 @@ def _frozen_model(request: Request) -> Model | None:
         fast, full = frozen.trial(), Frozen(request, encoders).trial()
         request.plan.say(
             f"What the speed cost: on a small sample it gets {fast:.0%} right, and "
-            f"{describe(encoders)} would get {full:.0%}. Under a shift the gap is usually wider."
+            f"{describe(encoders)} would get {full:.0%}. Under a shift the gap is usually wider, "
+            "and with field images `anyshift distill` can make a better model of this speed."
         )
     return frozen.model(fit)
 

@@ -19,7 +19,7 @@ class Auto(Adapter):
     """
 
     name = "auto"
-    revision = 2
+    revision = 3
     trains_backbone = False
 
     def __init__(self, classifier: Classifier, settings: Settings) -> None:

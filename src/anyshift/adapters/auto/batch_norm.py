@@ -2,8 +2,8 @@
 
 Those statistics subtract whatever the images have in common. That repairs a shift of style, but it
 also subtracts a class that most of the images belong to, and the deep layers do that most. So the
-early layers adapt as far as the images have moved from the source, and the deep ones only as far as
-the classes then look even.
+early layers adapt as far as the images have moved further than a dominant class would explain, and
+the deep ones only as far as the classes then look even.
 """
 
 import math
@@ -47,8 +47,11 @@ def choose_depth(
     shift = (
         source.shift(head, z[:, Depth.NONE]) if source else float((before != early).float().mean())
     )
-    moved = tilt.trust(shift, constants.least_tilt)
-    skew = tilt.measure_tilt(head, z[:, Depth.EARLY], source, True, constants).skew
+    plain_skew, skew = (
+        tilt.measure_tilt(head, z[:, depth], source, True, constants).skew
+        for depth in (Depth.NONE, Depth.EARLY)
+    )
+    moved = tilt.trust(shift, constants.least_shift, constants.skew_shift * plain_skew)
     # Rounded, so that slight evidence changes nothing at all.
     depth = round(moved * (1 + tilt.trust(constants.uneven_skew, skew)), 1)
     after = tilt.scores_of(head, _blend(z, depth)).argmax(1)

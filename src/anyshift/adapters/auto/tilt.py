@@ -25,7 +25,7 @@ STEEPNESS = 4  # of the step from no trust to full trust
 
 @dataclass(frozen=True)
 class Constants:
-    """`benchmarks/adapting.py` chooses these, and scores each data set without its own say."""
+    """`experiments/adapting.py` chooses the first four, and scores each data set left out."""
 
     least_tilt: float  # in distances between the source's classes; this much is trusted halfway
     skew_doubt: float  # the error of the offset, in spreads of a class, if one has all images
@@ -33,6 +33,8 @@ class Constants:
     refit_share: float  # the most weight that a head fitted to the field's own answers gets
     uneven_skew: float = 0.2  # at which that head, and the deep batch norms, count half
     clear_overlap: float = 0.4  # a class's spread over that of all, at which clusters count half
+    least_shift: float = 0.2  # in source spreads; at this much the early batch norms count half
+    skew_shift: float = 0.5  # the shift that one class with all images can seem to be
 
 
 CONSTANTS = Constants(least_tilt=0.3, skew_doubt=9.0, sharpness=4.0, refit_share=0.5)
@@ -109,12 +111,10 @@ def measure_tilt(
     # Where the classes form tight clusters, even an uneven field shows where their middle is.
     overlap = _spread(scores - members @ (members.T @ scores / sizes.clamp_min(1e-6)[:, None]))
     doubts = constants.least_tilt * distance, constants.skew_doubt * overlap * skew
-    sure, clear = (
-        trust(float(offset.norm()), *doubts),
-        trust(constants.clear_overlap, overlap / spread),
-    )
+    sure = trust(float(offset.norm()), *doubts)
+    clear = trust(constants.clear_overlap, overlap / spread)
     clusters = max(sure, clear) * trust(constants.uneven_skew, skew)
-    return Tilt(offset, sizes / len(z), skew, moved, moved * sure, moved * clusters)
+    return Tilt(offset, sizes / len(z), skew, moved, moved * max(sure, clusters), moved * clusters)
 
 
 def trust(size: float, *doubts: float) -> float:

@@ -1,54 +1,20 @@
 # ruff: noqa: F811
 """The labelling page, in a real browser."""
 
-import shutil
-import subprocess
-import sys
 import threading
-from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import anyshift
+from tests.browser import page, running  # noqa: F401
 from tests.sites import read_rows, site  # noqa: F401
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
-
-@contextmanager
 def labelling(run, field, file):
-    """Run the command, yield its address, and kill it without warning."""
-    line = [
-        sys.executable,
-        "-m",
-        "anyshift",
-        "label",
-        run,
-        field,
-        "--labels",
-        file,
-        "--count",
-        "22",
-    ]
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            yield next(line for line in server.stderr if "Label on" in line).split()[-1]
-        finally:
-            server.kill()
-
-
-@pytest.fixture
-def page():
-    with sync_playwright() as tool:
-        browser = tool.chromium.launch(executable_path=CHROMIUM)
-        page = browser.new_page(viewport={"width": 820, "height": 1100})
-        expect.set_options(timeout=30_000)
-        yield page
-        browser.close()
+    return running("label", run, field, "--labels", file, "--count", 22)
 
 
 def press(page, key, then):

@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -145,3 +146,14 @@ def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
         anyshift.export(tmp_path, tmp_path / "m.onnx")
     with pytest.raises(UserError, match=r"pip install .*\[serve\]"):
         anyshift.serve(tmp_path)
+
+
+def test_a_trained_model_has_the_one_output_that_released_programs_unpack(
+    stripes_onnx, stripes_run, tmp_path
+):
+    def outputs(export):
+        return [x.name for x in onnxruntime.InferenceSession(export.path).get_outputs()]
+
+    assert outputs(stripes_onnx) == ["probabilities"]
+    asked = anyshift.export(stripes_run, tmp_path / "model.onnx", novelty=True)
+    assert outputs(asked) == ["probabilities", "novelty"]

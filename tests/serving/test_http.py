@@ -146,14 +146,14 @@ async def test_an_endless_or_stalled_body_is_cut_off(model, monkeypatch):
 
 
 async def test_a_busy_model_delays_neither_health_nor_refusals(model, monkeypatch):
-    entered, release, predict = threading.Event(), threading.Event(), Streams.predict
+    entered, release, predict = threading.Event(), threading.Event(), Streams.predict_together
 
     def held(*arguments):
         entered.set()
         release.wait(60)
         return predict(*arguments)
 
-    monkeypatch.setattr(Streams, "predict", held)
+    monkeypatch.setattr(Streams, "predict_together", held)
     client = connect(model, max_pending=2)
     first = asyncio.create_task(client.post("/predict", content=PICTURE))
     await asyncio.to_thread(entered.wait, 60)
@@ -169,6 +169,7 @@ async def test_a_busy_model_delays_neither_health_nor_refusals(model, monkeypatc
 async def test_the_token_guards_everything_about_the_model(model):
     client = connect(model, token="s3cret")
     guarded = ["GET /model", "GET /streams", "GET /streams/a", "DELETE /streams/a", "POST /predict"]
+    guarded += ["GET /metrics", "POST /thumbnail"]
     for route in guarded:
         for header in (b"", b"Bearer s3cre", "Bearer é".encode()):
             response = await client.request(*route.split(), headers={b"authorization": header})

@@ -22,7 +22,8 @@ def export(
     ] = None,
     class_map: options.ClassMap = None,
     novelty: Annotated[
-        bool | None, typer.Option(help="Add the output `novelty`. [default: yes, for a new model]")
+        bool | None,
+        typer.Option(help="Add the output `novelty`. [default: after update or calibrate]"),
     ] = None,
     as_json: options.Json = False,
     overwrite: options.Overwrite = False,

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,12 +18,22 @@ def serve(
     pairs: options.AdapterSettings = None,
     min_confidence: options.MinConfidence = None,
     max_novelty: options.MaxNovelty = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE.jsonl", help="Add a line for each image.")
+    ] = None,
+    collect: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep novel and abstained images, to label.")
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep streams across restarts.")
+    ] = None,
     device: options.Device = "auto",
     max_body_mb: Annotated[float, typer.Option(help="The largest request.")] = 32,
     max_images: Annotated[int, typer.Option(min=1, help="Files in one request.")] = 128,
     max_pending: Annotated[int, typer.Option(min=1, help="Requests at once; more get 503.")] = 64,
     max_streams: Annotated[int, typer.Option(min=1, help="Streams at once.")] = 64,
     max_stream_mb: Annotated[float, typer.Option(help="The largest state of a stream.")] = 64,
+    max_collect_mb: Annotated[float, typer.Option(help="The most that --collect keeps.")] = 500,
 ) -> None:
     """Answer over HTTP, adapting to each named stream on its own."""
     import anyshift
@@ -38,10 +49,14 @@ def serve(
         adapter_settings=parse_pairs(pairs or []),
         min_confidence=min_confidence,
         max_novelty=max_novelty,
+        log=log,
+        collect=collect,
+        state=state,
         device=device,
         max_body_mb=max_body_mb,
         max_images=max_images,
         max_pending=max_pending,
         max_streams=max_streams,
         max_stream_mb=max_stream_mb,
+        max_collect_mb=max_collect_mb,
     )

@@ -61,8 +61,8 @@ def export(
 ) -> Export:
     """Write one ONNX file that maps uint8 `(batch, size, size, 3)` to calibrated probabilities.
 
-    A further output is `novelty` and, for a model with a rule, `label`, which is -1 where it
-    abstains. The file is kept only if ONNX Runtime gives the model's answers with it. This needs
+    A model with a rule also gives `label`, which is -1 where it abstains, and any model can give
+    `novelty`. The file is kept only if ONNX Runtime gives the model's answers with it. This needs
     the `onnx` extra.
 
     Parameters
@@ -78,8 +78,8 @@ def export(
     map
         As for `evaluate`.
     novelty
-        Whether to add that output. By default it is added, except to a model that was saved
-        before it existed, whose users may expect a single output.
+        Whether to add that output. By default it is added for a model that was updated, calibrated
+        or wrapped. Any other has one output, as programs that unpack it expect.
 
     Returns
     -------
@@ -104,7 +104,7 @@ def export(
     model = open_model(run)
     images = None if data is None else rename_classes(_read(data, model), read_class_map(map))
     if novelty is None:
-        novelty = bool(model.classifier.memory) or "wrapped" in model.info
+        novelty = not model.info.keys().isdisjoint({"updates", "calibration", "wrapped"})
     pipeline, properties = graph.Pipeline(model, novelty), graph.metadata(model)
     with atomic(path) as temporary:
         temporary.touch()  # a folder that cannot be written fails before the work

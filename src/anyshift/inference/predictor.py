@@ -42,6 +42,10 @@ class Outputs:
     features: Tensor | None = None  # (images, width), from the model as trained, if asked for
     novelty: Tensor | None = None  # (images,), if asked for and the model can tell
 
+    def rows(self, rows: slice) -> "Outputs":
+        features, novelty = (x if x is None else x[rows] for x in (self.features, self.novelty))
+        return Outputs(self.logits[rows], self.temperature, features, novelty)
+
     def require_finite(self) -> None:
         if broken := int((~self.logits.isfinite()).any(1).sum()):
             raise NotFinite(

@@ -1,18 +1,25 @@
 """The HTTP routes."""
 
+import io
 import re
 import secrets
 from importlib.metadata import version
 from importlib.resources import files
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Query, Request
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from fastapi_offline import FastAPIOffline
+from PIL import Image
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.types import ASGIApp
 
 from anyshift.core.errors import suggest
 from anyshift.inference.predictor import NotFinite
+from anyshift.serving.metrics import Metrics, Observed
 from anyshift.serving.queue import RequestQueue
+from anyshift.serving.records import Records
 from anyshift.serving.schema import STREAM_NAME, Answers, ModelInfo, Problem, Refusal, StreamStatus
 from anyshift.serving.streams import Streams
 
@@ -33,12 +40,16 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
         413: "The body is too large, or holds too many files.",
         415: "No file is a readable image.",
         503: "Too many requests or streams.",
+        507: "The stream could not be saved.",
     }.items()
 }
 
 
-def create_app(streams: Streams, token: str | None = None) -> FastAPI:
-    app = FastAPI(title="anyshift", version=version("anyshift"), redoc_url=None)
+def create_app(
+    streams: Streams, token: str | None = None, records: Records | None = None
+) -> ASGIApp:
+    app = FastAPIOffline(title="anyshift", version=version("anyshift"), redoc_url=None)
+    queue = RequestQueue(streams, Metrics(streams), records or Records())
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     @app.exception_handler(Refusal)
@@ -60,8 +71,8 @@ def create_app(streams: Streams, token: str | None = None) -> FastAPI:
 
     guards = [Depends(_same_site)] + ([] if token is None else [Depends(_bearer(token))])
     guards.append(Depends(_known_parameters))
-    app.include_router(_routes(RequestQueue(streams)), dependencies=guards)
-    return app
+    app.include_router(_routes(queue), dependencies=guards)
+    return Observed(app, queue.metrics)  # outermost, so that it also sees a crash's response
 
 
 def _routes(queue: RequestQueue) -> APIRouter:
@@ -71,13 +82,14 @@ def _routes(queue: RequestQueue) -> APIRouter:
     async def model() -> ModelInfo:
         served = streams.model
         return ModelInfo(
+            fingerprint=streams.fingerprint,
             classes=list(served.classes),
             backbone=served.classifier.backbone.spec.name,
             architecture=served.classifier.name,
             decoding=served.decoding,
             temperature=served.temperature,
             adapter=streams.adapter,
-            rule=served.rule,
+            rule=streams.rule,
             limits=streams.limits,
             anyshift=version("anyshift"),
         )
@@ -93,6 +105,17 @@ def _routes(queue: RequestQueue) -> APIRouter:
                 400, "A stream's name is 1 to 64 letters, digits or _, with . : - after the first."
             )
         return await queue.predict(request, stream)
+
+    @router.post("/thumbnail", include_in_schema=False)
+    async def thumbnail(request: Request) -> Response:
+        """Give the page a picture that a browser cannot show, such as a TIFF."""
+        Image.fromarray(await queue.pixels(request)).save(file := io.BytesIO(), "JPEG", quality=90)
+        return Response(file.getvalue(), media_type="image/jpeg")
+
+    @router.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Counters and gauges in Prometheus's text format."""
+        return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/streams")
     async def list_streams() -> list[StreamStatus]:

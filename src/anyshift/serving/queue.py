@@ -1,45 +1,64 @@
 """The queue between HTTP and the model, which keeps the event loop free to refuse quickly."""
 
 import asyncio
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 from starlette.requests import Request
 
+from anyshift.inference.predictor import Outputs
 from anyshift.inference.results import answers_of
-from anyshift.serving.schema import Answer, Answers, Refusal
+from anyshift.serving.metrics import Metrics
+from anyshift.serving.records import Records
+from anyshift.serving.schema import Answer, Answers, Refusal, StreamStatus
 from anyshift.serving.streams import Streams
-from anyshift.serving.uploads import decode_uploads, read_uploads
+from anyshift.serving.uploads import Upload, decode_uploads, read_uploads
 
 DECODERS = 2
 _ANSWERED = ("label", "confidence", "probabilities", "novelty", "abstained", "guess")
 
+Decoded = list[np.ndarray | str]  # each file's pixels, or the reason why it has none
+
 
 class RequestQueue:
-    def __init__(self, streams: Streams) -> None:
-        self.streams = streams
+    def __init__(self, streams: Streams, metrics: Metrics, records: Records) -> None:
+        self.streams, self.metrics, self.records = streams, metrics, records
         self.pending = 0
         self._decoders = ThreadPoolExecutor(DECODERS, "decode")
         self._model = ThreadPoolExecutor(1, "model")  # one, as streams take turns at the adapter
+        self._writer = ThreadPoolExecutor(1, "records")
+        self._waiting: deque[tuple[np.ndarray, Future[Outputs]]] = deque()  # without a stream
 
     async def predict(self, request: Request, stream: str | None) -> Answers:
-        run = asyncio.get_running_loop().run_in_executor
         with self._place():
-            uploads = await read_uploads(request, self.streams.limits)
+            uploads, decoded = await self._read(request)
             names = [upload.name for upload in uploads]
-            decoded = await run(
-                self._decoders, decode_uploads, uploads, self.streams.model.decoding
-            )
+            contents = [upload.content for upload in uploads] if self.records.collection else []
             del uploads  # far larger than their pixels
-            if all(isinstance(item, str) for item in decoded):
-                others = f" Nor can the other {len(names) - 1} be read." if names[1:] else ""
-                raise Refusal(415, f"{names[0] or 'The body'}: {decoded[0]}.{others}")
-            return await run(self._model, self._answer, names, decoded, stream)
+            pixels = np.stack([item for item in decoded if not isinstance(item, str)])
+            if stream is None:
+                outputs, status = await asyncio.wrap_future(self._join_batch(pixels)), None
+            else:
+                adapted = self._model.submit(self._adapt, pixels, stream)
+                outputs, status = await asyncio.wrap_future(adapted)
+            answers = self._answers(names, decoded, outputs, status)
+            self.metrics.count(answers.predictions)
+            if self.records.predictions or self.records.collection:
+                written = self._writer.submit(self.records.add, answers, contents)
+                for record in await asyncio.wrap_future(written):
+                    self.metrics.unrecorded.labels(record).inc()
+            return answers
+
+    async def pixels(self, request: Request) -> np.ndarray:
+        """Return the request's first readable picture as the model sees it."""
+        with self._place():
+            return next(x for x in (await self._read(request))[1] if not isinstance(x, str))
 
     async def reset(self, stream: str) -> None:
-        """After the stream's images that are already waiting, which would bring it back."""
+        """Reset a stream after its images that are already waiting, which would bring it back."""
         with self._place():
             await asyncio.wrap_future(self._model.submit(self.streams.reset, stream))
 
@@ -53,12 +72,51 @@ class RequestQueue:
         finally:
             self.pending -= 1
 
-    def _answer(
-        self, names: list[str | None], decoded: list[np.ndarray | str], stream: str | None
+    async def _read(self, request: Request) -> tuple[list[Upload], Decoded]:
+        uploads = await read_uploads(request, self.streams.limits)
+        work = self._decoders.submit(decode_uploads, uploads, self.streams.model.decoding)
+        decoded = await asyncio.wrap_future(work)
+        if all(isinstance(item, str) for item in decoded):
+            self.metrics.unreadable.inc(len(decoded))
+            others = f" Nor can the other {len(uploads) - 1} be read." if uploads[1:] else ""
+            raise Refusal(415, f"{uploads[0].name or 'The body'}: {decoded[0]}.{others}")
+        return uploads, decoded
+
+    def _adapt(self, pixels: np.ndarray, stream: str) -> tuple[Outputs, StreamStatus]:
+        return self.streams.predict(pixels, stream), self.streams.status(stream)
+
+    def _join_batch(self, pixels: np.ndarray) -> Future[Outputs]:
+        """Share a batch with the requests that are waiting anyway. None waits for company."""
+        future = Future[Outputs]()
+        self._waiting.append((pixels, future))
+        self._model.submit(self._answer_waiting)
+        return future
+
+    def _answer_waiting(self) -> None:
+        batch: dict[Future[Outputs], np.ndarray] = {}
+        room = self.streams.batch_size
+        while self._waiting and (not batch or len(self._waiting[0][0]) <= room):
+            pixels, future = self._waiting.popleft()
+            if future.set_running_or_notify_cancel():
+                batch[future], room = pixels, room - len(pixels)
+        try:
+            answered = self.streams.predict_together(list(batch.values())) if batch else []
+        except Exception as error:
+            for future in batch:
+                future.set_exception(error)
+        else:
+            for future, outputs in zip(batch, answered, strict=True):
+                future.set_result(outputs)
+
+    def _answers(
+        self,
+        names: list[str | None],
+        decoded: Decoded,
+        outputs: Outputs,
+        status: StreamStatus | None,
     ) -> Answers:
-        pixels = np.stack([item for item in decoded if not isinstance(item, str)])
-        model, outputs = self.streams.model, self.streams.predict(pixels, stream)
-        rows = answers_of(outputs, [""] * len(pixels), model.classes, model.rule, details=True)
+        streams, paths = self.streams, [""] * len(outputs.logits)
+        rows = answers_of(outputs, paths, streams.model.classes, streams.rule, details=True)
 
         def answer(name: str | None, item: np.ndarray | str) -> Answer:
             if isinstance(item, str):
@@ -68,6 +126,7 @@ class RequestQueue:
 
         return Answers(
             predictions=list(map(answer, names, decoded)),
-            adapter="none" if stream is None else self.streams.adapter,
-            stream=None if stream is None else self.streams.status(stream),
+            adapter="none" if status is None else streams.adapter,
+            stream=status,
+            model=streams.fingerprint,
         )

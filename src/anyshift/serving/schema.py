@@ -16,6 +16,7 @@ class Limits(Settings):
     max_pending: int = Field(64, ge=1, description="requests that are waiting or being answered")
     max_streams: int = Field(64, ge=1, description="that exist at once")
     max_stream_mb: float = Field(64, gt=0, allow_inf_nan=False, description="of a stream's state")
+    max_collect_mb: float = Field(500, gt=0, allow_inf_nan=False, description="of collected images")
 
 
 class Refusal(AnyshiftError):
@@ -69,9 +70,11 @@ class Answers(BaseModel):
     predictions: list[Answer] = Field(description="One for each file, in the order sent.")
     adapter: str = Field(description="The one that answered: `none` without a stream.")
     stream: StreamStatus | None
+    model: str = Field(description="The model's fingerprint.")
 
 
 class ModelInfo(BaseModel):
+    fingerprint: str = Field(description="A hash of the model's weights and settings.")
     classes: list[str]
     backbone: str
     architecture: str

@@ -5,7 +5,9 @@ import logging
 import re
 import socket
 from collections.abc import Mapping
-from dataclasses import replace
+from contextlib import closing
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -13,11 +15,12 @@ import uvicorn
 from anyshift.core.errors import UserError, import_extra
 from anyshift.core.settings import validate
 from anyshift.inference.model import Run, abstaining_rule, open_model
+from anyshift.serving.records import Collection, PredictionLog, Records
 from anyshift.serving.schema import Limits
 from anyshift.serving.sockets import bind
 from anyshift.serving.streams import Streams
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 GRACE_SECONDS = 30  # for the requests under way when the server is told to stop
 
@@ -32,6 +35,9 @@ def serve(
     adapter_settings: Mapping[str, Any] | None = None,
     min_confidence: float | None = None,
     max_novelty: float | None = None,
+    log: str | PathLike[str] | None = None,
+    collect: str | PathLike[str] | None = None,
+    state: str | PathLike[str] | None = None,
     device: str = "auto",
     **limits: float,
 ) -> None:
@@ -45,14 +51,22 @@ def serve(
         Where to listen. Port 0 takes any free one.
     token
         A secret that clients must send as a bearer token.
+    log
+        A `.jsonl` file, to which a line is added for each image.
+    collect
+        A folder for the images that are novel or abstained on, which `label` takes as it is.
+    state
+        A folder in which streams are kept, so that they go on after a restart.
     **limits
-        `max_body_mb`, `max_images`, `max_pending`, `max_streams` and `max_stream_mb`.
+        `max_body_mb`, `max_images`, `max_pending`, `max_streams`, `max_stream_mb` and
+        `max_collect_mb`.
 
     Examples
     --------
     >>> anyshift.serve("model", port=8000, max_streams=8)
     """
-    import_extra("python_multipart", "serve", "Serving")
+    for module in ("python_multipart", "prometheus_client", "fastapi_offline"):
+        import_extra(module, "serve", "Serving")
     from anyshift.serving.app import create_app
 
     checked = validate(Limits, limits)
@@ -63,24 +77,30 @@ def serve(
         )
     with bind(host, port) as listener:
         model = open_model(run)
-        model = replace(model, rule=abstaining_rule(model, adapt, min_confidence, max_novelty))
-        streams = Streams(model, adapt, adapter_settings, device, checked)
-        config = uvicorn.Config(
-            create_app(streams, token),
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=GRACE_SECONDS,
+        rule = abstaining_rule(model, adapt, min_confidence, max_novelty)
+        records = Records(
+            PredictionLog(Path(log).expanduser()) if log else None,
+            Collection(Path(collect).expanduser(), checked.max_collect_mb) if collect else None,
         )
-        listener.listen()
-        _announce(listener, streams, token, chosen=adapt is not None)
-        uvicorn.Server(config).run([listener])
+        kept = Path(state).expanduser() if state else None
+        streams = Streams(model, adapt, adapter_settings, device, checked, rule, kept)
+        with closing(streams):
+            config = uvicorn.Config(
+                create_app(streams, token, records),
+                log_config=None,
+                access_log=False,
+                timeout_graceful_shutdown=GRACE_SECONDS,
+            )
+            listener.listen()
+            _announce(listener, streams, token, chosen=adapt is not None)
+            uvicorn.Server(config).run([listener])
 
 
 def _announce(listener: socket.socket, streams: Streams, token: str | None, chosen: bool) -> None:
     host, port = listener.getsockname()[:2]
     if token is None and not ipaddress.ip_address(host).is_loopback:
-        log.warning("Anyone who can reach this machine can use the server. Set ANYSHIFT_TOKEN.")
+        logger.warning("Anyone who can reach this machine can use the server. Set ANYSHIFT_TOKEN.")
     default = "" if chosen else " (this model's default)"
     where = "" if streams.adapter == "none" else ", for requests that name a ?stream="
-    log.info(f"Adapter: {streams.adapter}{default}{where}")
-    log.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")
+    logger.info(f"Adapter: {streams.adapter}{default}{where}")
+    logger.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

@@ -1,7 +1,9 @@
 """`anyshift.train`: the planner, or one method in the training loop."""
 
 import logging
+import os
 from collections.abc import Mapping
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,7 @@ from anyshift.models.devices import pick_device
 from anyshift.models.storage import PLAN, RUN_RECORD
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.team import under_torchrun
+from anyshift.training.tracking import tracked
 from anyshift.training.train import Options
 from anyshift.training.train import train as train_method
 
@@ -37,6 +40,7 @@ def train(
     strict: bool = False,
     checkpoint_seconds: float = 300,
     tensorboard: bool = False,
+    mlflow: bool = False,
     **keywords: Any,
 ) -> Model:
     """Train a classifier and save it.
@@ -61,6 +65,8 @@ def train(
         The longest time between checkpoints.
     tensorboard
         Whether to log each epoch to `out/tensorboard`.
+    mlflow
+        Whether to log the settings, the metrics and the model to MLflow when training ends.
 
     Returns
     -------
@@ -74,26 +80,20 @@ def train(
     given = merge(settings or {}, keywords)
     given = {k: v for k, v in given.items() if v is not None or k not in _PLANNERS_OWN}
     values = merge({} if config is None else read_toml(Path(config)), given)
+    options = Options(pick_device(device), overwrite, checkpoint_seconds, tensorboard)
     if not _wants_planner(values, RunFolder(out).path, overwrite, tensorboard):
-        return train_method(
-            data,
-            out,
-            config=config,
-            settings=given,
-            device=device,
-            overwrite=overwrite,
-            strict=strict,
-            checkpoint_seconds=checkpoint_seconds,
-            tensorboard=tensorboard,
-        )
-    if tensorboard or under_torchrun() or isinstance(values.get("backbone"), nn.Module):
+        how = options._asdict() | {"config": config, "settings": given, "strict": strict}
+        work = partial(train_method, data, out, **how)
+    elif tensorboard or under_torchrun() or isinstance(values.get("backbone"), nn.Module):
         raise UserError(
             "auto takes neither --tensorboard, nor torchrun, nor your own module. Name a --method."
         )
-    if isinstance(values.get("weights"), PathLike):
-        values["weights"] = str(values["weights"])
-    options = Options(pick_device(device), overwrite, checkpoint_seconds)
-    return train_auto(data, RunFolder(out), values, options, strict)
+    else:
+        if isinstance(values.get("weights"), PathLike):
+            values["weights"] = str(values["weights"])
+        work = partial(train_auto, data, RunFolder(out), values, options, strict)
+    leads = not under_torchrun() or os.environ["RANK"] == "0"
+    return tracked(work, RunFolder(out)) if mlflow and leads else work()
 
 
 def _wants_planner(values: dict[str, Any], out: Path, overwrite: bool, tensorboard: bool) -> bool:

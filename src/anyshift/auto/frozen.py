@@ -38,7 +38,7 @@ from anyshift.models.memory import Memory, image_ids
 from anyshift.models.reference import MAX_IMAGES, Reference
 from anyshift.training.calibrating import fit_temperature
 from anyshift.training.settings import parse_settings
-from anyshift.training.train import run_record
+from anyshift.training.train import class_counts, run_record
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,7 @@ class Frozen:
         info = run_record(settings, request.source.record(self.size, split))
         info["encoders"] = [encoder.spec.name for encoder in fit.encoders]
         info["validation"] = summarise(fit.held_out / scale, labels.numpy())
+        info["class_counts"] = class_counts(images)
         info |= {"epoch": 1, "seconds": round(request.clock.spent, 1)}
         return Model(classifier.eval(), images.classes, images.decoding, "auto", info)
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A folder written by `anyshift train`.")]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="A model's folder, or hf://OWNER/NAME.")]
 Images = Annotated[
     list[str], typer.Argument(metavar="IMAGES...", help="Files, folders or any other source.")
 ]

@@ -63,6 +63,9 @@ def train(
         float, Option(min=0, help="Longest time between checkpoints.")
     ] = 300,
     tensorboard: Annotated[bool, Option("--tensorboard", help="Log to RUN/tensorboard.")] = False,
+    mlflow: Annotated[
+        bool, Option("--mlflow", help="Log the run and its model to MLflow.")
+    ] = False,
 ) -> None:
     """Train a classifier. Run the same command again to resume."""
     import anyshift
@@ -100,4 +103,5 @@ def train(
             strict=strict,
             checkpoint_seconds=checkpoint_seconds,
             tensorboard=tensorboard,
+            mlflow=mlflow,
         )

@@ -1,5 +1,6 @@
 """A trained model, which predicts and embeds with its network kept ready."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -28,9 +29,11 @@ from anyshift.inference.results import (
     input_names,
 )
 from anyshift.models.architectures.base import Classifier
+from anyshift.models.model_card import model_card, write_model_card
+from anyshift.models.remote import model_folder
 from anyshift.models.rule import Rule, with_limits
 from anyshift.models.storage import read_model, write_model
-from anyshift.models.tensors import weights_version
+from anyshift.models.tensors import tensors_digest, weights_version
 
 log = logging.getLogger(__name__)
 
@@ -180,7 +183,7 @@ class Model:
         return named_embeddings(self, images, batch_size, device, strict)[1]
 
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write the model's files, replacing those of any model that the folder holds.
+        """Write the model's files, with a model card, replacing those of any model in the folder.
 
         Parameters
         ----------
@@ -192,7 +195,19 @@ class Model:
         >>> anyshift.wrap(network, classes=["cat", "dog"]).save("model")
         """
         fields = {name: getattr(self, name) for name in _CARD_FIELDS}
-        write_model(Path(folder).expanduser(), self.classifier, **fields)
+        write_model(path := Path(folder).expanduser(), self.classifier, **fields)
+        about = self.classes, self.info, self.rule, self.fingerprint
+        write_model_card(path, model_card(self.classifier, *about))
+
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of the weights and settings that decide the model's answers."""
+        memory, reference = self.classifier.memory, self.classifier.reference
+        tensors = self.classifier.state_dict(keep_vars=True) | {"memory": memory.features}
+        tensors |= {"reference": reference.features} if reference else {}
+        settings = [x and x.model_dump(mode="json") for x in (self.decoding, self.rule)]
+        about = [tensors_digest(tensors), self.classes, self.adapter, float(self.temperature)]
+        return hashlib.sha256(json.dumps(about + settings).encode()).hexdigest()[:16]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_idle"}
@@ -226,12 +241,12 @@ Run = Model | str | PathLike[str]
 
 
 def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Model:
-    """Open a saved model. This needs no network connection, and runs no code from the files.
+    """Open a saved model. This runs no code from its files, and a folder needs no connection.
 
     Parameters
     ----------
     run
-        The model's folder.
+        The model's folder, or `hf://OWNER/NAME[@REVISION]` for one on the Hugging Face Hub.
     backbone
         An instance of your own module, if the model was trained on one or wraps one.
 
@@ -244,7 +259,7 @@ def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Mode
     >>> anyshift.load("model").classes
     ('cat', 'dog')
     """
-    classifier, card = read_model(Path(run).expanduser(), backbone)
+    classifier, card = read_model(model_folder(run), backbone)
     return Model(classifier, **{name: getattr(card, name) for name in _CARD_FIELDS})
 
 

@@ -16,6 +16,7 @@ from anyshift.core.progress import duration
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.embeddings.embed import BATCH_SIZE
 from anyshift.inference.model import Model, Run
+from anyshift.models.remote import model_folder
 from anyshift.report.run import is_run, open_run, run_page
 from anyshift.report.scoring import Scoring
 from anyshift.report.study import study_page
@@ -61,7 +62,7 @@ def write_report(
     """
     is_own = ends_with_mark(b"<footer>Written by anyshift")
     path = check_output(out, "report.html", is_own, overwrite, suffixes=(".html", ".htm"))
-    source = source if isinstance(source, Model) else Path(source).expanduser()
+    source = source if isinstance(source, Model) else model_folder(source)
     if isinstance(source, Model) or is_run(Path(source)):
         scoring = Scoring(adapt, adapter_settings, batch_size, seed, device, read_class_map(map))
         run = open_run(source, backbone, needs_model=bool(targets or adapt))

@@ -16,6 +16,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, read_text, write_json, write_text
 from anyshift.core.settings import flatten
 from anyshift.inference.model import Model, Run
+from anyshift.models.model_card import MODEL_CARD, read_model_card, write_model_card
 from anyshift.models.storage import (
     CARD,
     FORMAT,
@@ -93,11 +94,15 @@ class RunFolder:
     def clear(self) -> None:
         for name in FILES:
             (self.path / name).unlink(missing_ok=True)
+        if read_model_card(self.path):
+            (self.path / MODEL_CARD).unlink()
         shutil.rmtree(self.path / CANDIDATES, ignore_errors=True)
 
     def install(self, origins: Mapping[str, Path]) -> None:
         """Replace the named files, the card last. The origins stay whole, in case of a kill."""
         (self.path / CARD).unlink(missing_ok=True)
+        if text := read_model_card(origins[CARD].parent):
+            write_model_card(self.path, text)
         for name in sorted(origins, key=lambda name: name == CARD):
             (self.path / name).unlink(missing_ok=True)
             if origins[name].exists():

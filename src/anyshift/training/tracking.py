@@ -1,0 +1,54 @@
+"""Logging a run to MLflow, wherever its `MLFLOW_TRACKING_URI` points."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from anyshift.core.errors import UserError, import_extra
+from anyshift.core.settings import flatten
+from anyshift.inference.model import Model
+from anyshift.models.model_card import MODEL_CARD
+from anyshift.models.storage import CARD, MEMORY, REFERENCE, WEIGHTS
+from anyshift.training.run_folder import METRICS, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+def tracked(train: Callable[[], Model], folder: RunFolder) -> Model:
+    """Call `train` within an MLflow run, and then log the model that it leaves in `folder`.
+
+    The run is the caller's active one, if there is any. It starts first, so that a store that is
+    out of reach is reported before any training.
+    """
+    mlflow = import_extra("mlflow", "mlflow", "--mlflow")
+    with _reporting("Check MLFLOW_TRACKING_URI, or leave out --mlflow."):
+        active = mlflow.active_run()
+        context = nullcontext(active) if active else mlflow.start_run(run_name=folder.path.name)
+    with context as run:
+        model = train()
+        with _reporting(f"The model is saved in {folder.path}. The same command again logs it."):
+            _log(mlflow, model, folder)
+        log.info(f"Logged the model to MLflow as runs:/{run.info.run_id}/model")
+    return model
+
+
+def _log(mlflow: Any, model: Model, folder: RunFolder) -> None:
+    info = model.info
+    mlflow.log_params(flatten(info["settings"] | {"data": info["data"]}))
+    mlflow.set_tag("anyshift.fingerprint", model.fingerprint)
+    for line in folder.read_metrics() if folder.has(METRICS) else ():
+        mlflow.log_metrics(flatten(line), step=line["epoch"])
+    # These are the scores of the epoch that was kept, which need not be the last.
+    mlflow.log_metrics(flatten({"model": info["validation"] or {}}))
+    for name in filter(folder.has, (WEIGHTS, REFERENCE, MEMORY, MODEL_CARD, CARD)):
+        mlflow.log_artifact(folder.path / name, "model")
+
+
+@contextmanager
+def _reporting(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each kind of store raises its own errors
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        raise UserError(f"Could not log to MLflow: {cause}. {advice}") from error

@@ -1,4 +1,4 @@
-"""The results in the repository's studies/ keep their keys, and keep giving their tables."""
+"""The results in the repository's experiments/studies/ keep their keys, and keep giving their tables."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from anyshift.studies.results import read_results
 from anyshift.studies.spec import read_study
 from anyshift.studies.tables import study_tables
 
-FOLDER = Path(__file__).parents[2] / "studies"
+FOLDER = Path(__file__).parents[2] / "experiments" / "studies"
 RESULTS = read_results(FOLDER)
 PLANS = {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)}
 SCORE = {"protocol": {}, "images": 1, "balanced_accuracy": 0.5}

@@ -100,6 +100,11 @@ class Component(nn.Module):
     defaults: ClassVar[Mapping[str, Any]] = {}  # run settings that differ from the usual ones
     Settings: ClassVar[type[typed.Settings]] = typed.Settings
 
+    @classmethod
+    def open_settings(cls, backbone: Backbone) -> Mapping[str, Any]:
+        """Return values for those of its settings that depend on the backbone, if left as None."""
+        return {}
+
 
 METHODS: Registry[type[Component]] = Registry("method", "anyshift.methods")
 

@@ -31,7 +31,9 @@ class IAISettings(GeneratorSettings):
     beta2: float = Field(0.2, ge=0, description="β₂, the weight of L_NLL")
     beta3: float = Field(1.0, ge=0, description="β₃, the weight of L_COS")
     regulariser: Regulariser = Field("cosine", description="what L_COS measures")
-    reweight: bool = Field(True, description="read z ⊙ z / w at inference")
+    reweight: bool | None = Field(
+        None, description="read z ⊙ z / w at inference; by default unless the last maps are 1 × 1"
+    )
     temperature: float = Field(0.07, gt=0, description="the temperature of L_CL")
 
 
@@ -53,10 +55,16 @@ class IAI(Method):
     def __init__(self, backbone: Backbone, task: Task, settings: IAISettings) -> None:
         super().__init__(backbone, task, settings)
         s, width = settings, backbone.width
-        self.network = BranchedClassifier(backbone, task.classes, s.branches, s.shared, s.reweight)
+        reweight = self.open_settings(backbone)["reweight"] if s.reweight is None else s.reweight
+        self.network = BranchedClassifier(backbone, task.classes, s.branches, s.shared, reweight)
         self.q_mu = nn.Sequential(nn.Linear(width, width), nn.LeakyReLU())
         self.q_log_var = nn.Sequential(nn.Linear(width, width), nn.ReLU())
         self.generator = StyleGenerator(backbone.spec.size, s, task.keep_colour)
+
+    @classmethod
+    def open_settings(cls, backbone: Backbone) -> dict[str, bool]:
+        # Features that are not a mean over positions are sparse, and their squares mostly noise.
+        return {"reweight": backbone.spec.layout == "tokens" or backbone.positions > 1}
 
     def groups(self) -> dict[str, Group]:
         network = nn.ModuleList([self.network, self.q_mu, self.q_log_var])

@@ -128,6 +128,11 @@ def resolve(settings: TrainSettings, backbone: Backbone, images: int) -> TrainSe
         "epochs": max(USUAL_EPOCHS, math.ceil(FEWEST_STEPS / steps)),
     }
     chosen = {key: value for key, value in chosen.items() if getattr(s, key) is None}
+    chosen["components"] = tables = {name: dict(table) for name, table in s.components.items()}
+    for kind in components(s.method):
+        for key, value in kind.open_settings(backbone).items():
+            if tables.setdefault(kind.name, {}).get(key) is None:
+                tables[kind.name][key] = value
     return s.model_copy(
         update=chosen | {"backbone": backbone.spec.name, "size": backbone.spec.size}
     )

@@ -15,9 +15,10 @@ from torch import nn
 
 from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError
+from anyshift.core.files import read_json
 from anyshift.core.progress import duration
 from anyshift.core.seeds import derive_seed
-from anyshift.core.settings import merge, read_toml
+from anyshift.core.settings import flatten, merge, read_toml
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order
 from anyshift.embeddings.embed import even_batches
@@ -38,6 +39,7 @@ from anyshift.models.backbones.zoo import (
 )
 from anyshift.models.devices import memory_errors, pick_device, place
 from anyshift.models.memory import Memory, image_ids
+from anyshift.models.storage import RUN_RECORD
 from anyshift.training.acceleration import check_acceleration
 from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance
@@ -113,6 +115,7 @@ def fit(
             raise UserError(
                 f"{team.size} processes need batches of at least {2 * team.size} images."
             )
+        asked = asked if options.overwrite else _as_first_released(asked, out)
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
         check_acceleration(resolved, learner)
@@ -141,6 +144,17 @@ def _read_settings(config: str | PathLike[str] | None, given: dict[str, Any]) ->
         if config is None:
             raise
         raise UserError(f"In {config} or the settings given with it: {error}") from None
+
+
+def _as_first_released(asked: TrainSettings, out: RunFolder) -> TrainSettings:
+    """Let a command find its run again, if that re-weighted IAI as the first release always did."""
+    iai = asked.components.get("iai")
+    if iai and iai["reweight"] is None and out.has(RUN_RECORD):
+        stored = read_json(out.path / RUN_RECORD)
+        if isinstance(stored, dict) and flatten(stored).get("settings.iai.reweight"):
+            tables = asked.components | {"iai": iai | {"reweight": True}}
+            return asked.model_copy(update={"components": tables})
+    return asked
 
 
 def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) -> Backbone:
@@ -213,6 +227,11 @@ def run_record(settings: TrainSettings, data: dict[str, Any]) -> dict[str, Any]:
     return record
 
 
+def class_counts(images: ImageSet) -> dict[str, int]:
+    counts = np.bincount(images.labels, minlength=len(images.classes))
+    return dict(zip(images.classes, counts.tolist(), strict=True))
+
+
 def _announce(
     settings: TrainSettings, training: ImageSet, validation: ImageSet, device: torch.device
 ) -> None:
@@ -235,7 +254,9 @@ def _finish(loop: Loop, record: dict[str, Any], out: Path) -> None:
     if reason := ADAPTERS[adapter].needs.unmet(loop.learner.backbone):
         log.warning(f"{adapter} {reason}, so this model predicts without an adapter by default.")
         adapter = "none"
-    result = {"epoch": state.best_epoch, "validation": scores, "seconds": round(state.seconds, 1)}
+    result: dict[str, Any] = {"epoch": state.best_epoch, "validation": scores}
+    result["seconds"] = round(state.seconds, 1)
+    result["class_counts"] = class_counts(images)
     model = Model(method.network, images.classes, images.decoding, adapter, record | result)
     write_examples(method, images, loop.folder.path / EXAMPLES)
     model = calibrated(model, loop.validation)

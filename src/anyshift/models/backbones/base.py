@@ -93,6 +93,7 @@ class Backbone(nn.Module):
             taps = self.taps(torch.zeros(count, 3, spec.size, spec.size))
             self.width: int = self.pool(taps[-1]).shape[1]
         self.channels = [tap.shape[1 if spec.layout == "maps" else -1] for tap in taps]
+        self.positions = taps[-1][0].numel() // self.channels[-1]  # that the pool reads
 
     def forward(self, x: Tensor) -> Tensor:
         return self.encode(x)

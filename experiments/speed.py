@@ -5,10 +5,12 @@ Run it on an idle machine. Rivals take turns in one process, and each gets its m
 
 import argparse
 import copy
+import math
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
@@ -21,6 +23,7 @@ import torch
 from speed_peers import BATCH_SIZE, PlainLoop, loader
 from speed_steps import CLASSES, convolution_flops, new_loop, take_steps
 
+import anyshift
 from anyshift.adapters import create_adapter
 from anyshift.core.files import read_json, write_json
 from anyshift.data import Decoding, load_images
@@ -76,6 +79,22 @@ def training(photos: Path) -> dict[str, float]:
         "ready-made": partial(same, [(batch.x, batch.y) for batch in ready]),
     }
     return rates(count, in_turns(rivals)) | {"workers": workers}
+
+
+def whole_run(photos: Path, size: int = 224, epochs: int = 10) -> dict[str, float]:
+    """ERM in bfloat16 with its validation and saving, beside a bare loop, in images a second."""
+    settings = ERM | {"size": size, "epochs": epochs, "precision": "mixed"}
+    with tempfile.TemporaryDirectory() as folder:
+        model = anyshift.train(photos, folder, settings=settings, device=str(DEVICE))
+    steps = epochs * math.ceil(model.info["data"]["training_images"] / BATCH_SIZE)
+    feed = new_loop(photos, size, DEVICE, ERM).feed
+    batch = feed.batch(feed.plan(0)[0], 0, second=False)
+    bare = PlainLoop(place(copy.deepcopy(model.classifier), DEVICE).train(), DEVICE)
+    # Without its cache, autocast casts the weights anew after each step.
+    bfloat16 = torch.autocast(DEVICE.type, torch.bfloat16, cache_enabled=False)
+    with torch.backends.cudnn.flags(enabled=True, benchmark=True, allow_tf32=True), bfloat16:
+        seconds = in_turns({"ready-made": partial(bare, [(batch.x, batch.y)] * steps)}, 1)
+    return rates(steps * BATCH_SIZE, seconds | {"anyshift": model.info["seconds"]})
 
 
 def pipeline(photos: Path) -> dict[str, float]:
@@ -139,17 +158,21 @@ def start(photos: Path) -> dict[str, float]:
     return in_turns({k: partial(run, [sys.executable, *words]) for k, words in commands.items()}, 9)
 
 
-ITEMS = {item.__name__: item for item in (training, pipeline, steps, ttbn, features, start)}
+ITEMS = {
+    item.__name__: item for item in (training, pipeline, steps, ttbn, features, start, whole_run)
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
-    parser.add_argument("items", nargs="*", help=f"by default all of: {', '.join(ITEMS)}")
+    parser.add_argument("items", nargs="*", help=f"any of: {', '.join(ITEMS)}")
     given = parser.parse_args()
     path = RESULTS / f"speed-{DEVICE.type}.json"
     results = read_json(path) if path.exists() else {}
-    for name in given.items or ITEMS:
+    for name in given.items or [
+        name for name in ITEMS if name != "whole_run" or DEVICE.type == "cuda"
+    ]:
         torch.manual_seed(0)
         figures = {k: round(v, 4) for k, v in ITEMS[name](given.root / "pacs" / "photo").items()}
         results[name] = figures | {"provenance": provenance(DEVICE.type)}

@@ -1,13 +1,13 @@
 import json
+import re
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
-from sklearn.datasets import load_digits
 
 import anyshift
-from anyshift import demos
+from anyshift.demos import comparison
+from anyshift.demos.digits import digits
 
 
 def test_help_imports_nothing_heavy():
@@ -93,13 +93,16 @@ def test_list(command, kind, name):
     assert name in command("list", kind)[1]
 
 
-def test_demo_prints_a_row_for_each_method_and_adapter(command, monkeypatch):
-    monkeypatch.setitem(demos.SETTINGS, "epochs", 1)
-    few = SimpleNamespace(images=load_digits().images[:150], target=load_digits().target[:150])
-    monkeypatch.setattr(demos, "load_digits", lambda: few)
-    monkeypatch.setattr(demos, "TRAINING_IMAGES", 100)
-    code, output, _ = command("demo")
-    rows = [line.split() for line in output.splitlines() if "%" in line]
+def test_the_demo_mends_a_model_and_compares_the_methods(command, monkeypatch, tmp_path):
+    monkeypatch.setitem(comparison.SETTINGS, "epochs", 1)
+    monkeypatch.setattr(comparison, "digits", lambda seed: [x[:150] for x in digits(seed)])
+    monkeypatch.setattr(comparison, "TRAINING_IMAGES", 100)
+    code, output, _ = command("demo", "--out", tmp_path)
+    table, tour = output.split("Mending a model")
+    source, before, expected, *_, after = map(int, re.findall(r"(\d+)%", tour))
+    assert max(before, expected) + 15 < min(source, after)
+    assert (tmp_path / "report.html").is_file() and command("demo", "--out", tmp_path)[0] == 2
+    rows = [line.split() for line in table.splitlines() if "%" in line]
     assert code == 0 and "broken shortcut" in output
     assert [row[:2] for row in rows] == [
         [m, a] for m in ("erm", "l2gp", "iai") for a in ("none", "ttbn")

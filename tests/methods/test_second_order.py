@@ -50,3 +50,17 @@ def test_the_layers_are_replaced():
     with SecondOrder():
         outputs = nn.Conv2d(3, 3, 3, bias=False)(x), nn.BatchNorm2d(3)(x)
     assert [y.grad_fn.name() for y in outputs] == ["_ConvBackward", "_NormBackward"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_second_derivatives_on_cuda_equal_torchs_own():
+    def derivatives(context):
+        layers = network().cuda()
+        with context:
+            y = layers(torch.randn(4, 3, 9, 9, dtype=torch.double).cuda())
+        weights = list(layers.parameters())
+        first = torch.autograd.grad(y.sin().sum(), weights, create_graph=True)
+        return torch.autograd.grad(sum(g.square().sum() for g in first), weights)
+
+    torch.testing.assert_close(derivatives(SecondOrder()), derivatives(nullcontext()))

@@ -1,4 +1,4 @@
-"""The results in the repository's experiments/studies/ keep their keys, and keep giving their tables."""
+"""The results in experiments/studies/ keep their keys, and keep giving their tables."""
 
 import json
 import re

@@ -17,6 +17,14 @@ const isOpen = (row) => !row.label && !row.skipped;
 const labelled = () => state.rows.filter((row) => row.label).length;
 const pictureOf = (row) => `picture/${row.id}`;
 
+// Each class's key. A class that is named like a key, such as 7, has that one.
+function keys() {
+  const names = state.classes.map(({ name }) => name.toLowerCase());
+  const free = [...KEYS].filter((key) => !names.includes(key));
+  const isOwn = (name, index) => [...KEYS].includes(name) && names.indexOf(name) === index;
+  return names.map((name, index) => (isOwn(name, index) ? name : free.shift()));
+}
+
 function element(tag, properties, ...children) {
   const node = Object.assign(document.createElement(tag), properties);
   node.append(...children);
@@ -127,11 +135,12 @@ const toggleZoom = (...point) => zoom(view.scale > 1 ? 1 : 3, ...point);
 // Drawing
 
 function renderClasses() {
+  const shortcuts = keys();
   state.classes.forEach(({ name, examples }, index) => {
     let button = $("classes").children[index];
-    if (button?.value !== name) {
+    if (button?.value !== name || button.querySelector("kbd")?.textContent !== shortcuts[index]) {
       const title = element("span", { className: "title" }, element("bdi", {}, name), element("small"));
-      const key = index < KEYS.length ? [element("kbd", {}, KEYS[index])] : [];
+      const key = shortcuts[index] ? [element("kbd", {}, shortcuts[index])] : [];
       const made = element("button", { value: name, onclick: () => answer(name) }, ...key, title, element("span", { className: "examples" }));
       button ? button.replaceWith(made) : $("classes").append(made);
       button = made;
@@ -203,7 +212,7 @@ document.onkeydown = (event) => {
   if ($("naming").open || event.altKey) return;
   let key = event.key.toLowerCase();
   if (event.ctrlKey || event.metaKey) key = key === "z" ? "u" : "";
-  const button = key.length === 1 && $("classes").children[KEYS.indexOf(key)];
+  const button = key.length === 1 && $("classes").children[keys().indexOf(key)];
   const extending = key === "enter" && !shown && !$("extend").hidden && document.activeElement.tagName !== "BUTTON";
   if (!(button || extending || Object.hasOwn(COMMANDS, key))) return;
   event.preventDefault();

@@ -131,7 +131,7 @@ def _history(info: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
             f"which is a biased figure, it scores {_scores(step['after'])}."
         )
     for guarantee in rule.guarantees if rule else ():
-        yield f"On the field that it was calibrated for: {_plain(guarantee)}"
+        yield f"With 90% confidence, on the field that it was calibrated for: {_plain(guarantee)}"
 
 
 def _scores(scores: Mapping[str, float]) -> str:

@@ -1,4 +1,4 @@
-"""The whole workflow in miniature, on the handwritten digits that scikit-learn ships.
+"""ERM, L2GP and IAI in miniature, under three kinds of shift.
 
 In training, a bar beside nine digits in ten gives the class away by where it stands.
 """
@@ -9,17 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from sklearn.datasets import load_digits
 from torch import nn
 
 from anyshift.data import ImageSet
 from anyshift.datasets.bias import assign_attributes, unbiased_share
+from anyshift.demos.digits import CLASSES, SIZE, digits
 from anyshift.evaluation.evaluate import evaluate
 from anyshift.training.train import train
 from anyshift.transforms.corruptions import corrupt
 
-SIZE, DIGIT, CLASSES = 32, 24, 10
 TRAINING_IMAGES, CONFLICTING = 1200, 0.1
 SETTINGS = {
     "weights": "none",
@@ -43,26 +41,8 @@ class SmallNet(nn.Sequential):
         super().__init__(*(block(*s) for s in shapes), nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
-def demo(*, seed: int = 0, device: str = "auto") -> list[dict[str, Any]]:
-    """Train ERM, L2GP and IAI on handwritten digits, and score each without and with TTBN.
-
-    Parameters
-    ----------
-    seed : int, default 0
-        The seed of the data and of training.
-    device : str, default "auto"
-        "auto", "cpu", "cuda", "cuda:N" or "mps".
-
-    Returns
-    -------
-    list of dict
-        Six rows, each with a `method`, an `adapter`, and the `accuracy` under each shift.
-
-    Examples
-    --------
-    >>> list(anyshift.demo()[0]["accuracy"])
-    ['no shift', 'new style', 'corruption', 'broken shortcut']
-    """
+def compare_methods(seed: int, device: str) -> list[dict[str, Any]]:
+    """Train each method, and return its accuracies without and with TTBN."""
     source, targets = digit_sets(seed)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
@@ -81,9 +61,7 @@ def demo(*, seed: int = 0, device: str = "auto") -> list[dict[str, Any]]:
 
 def digit_sets(seed: int) -> tuple[ImageSet, list[ImageSet]]:
     """Return the training set, and held-out digits as they are and under three shifts."""
-    digits = load_digits()
-    order = np.random.default_rng(seed).permutation(len(digits.target))
-    ink, labels = np.stack([_enlarge(digits.images[i] / 16) for i in order]), digits.target[order]
+    ink, labels = digits(seed)
     seen, unseen = slice(TRAINING_IMAGES), slice(TRAINING_IMAGES, None)
 
     def marked(part: slice, conflicting: float) -> np.ndarray:
@@ -98,11 +76,6 @@ def digit_sets(seed: int) -> tuple[ImageSet, list[ImageSet]]:
     }
     source = ImageSet.from_arrays(_to_rgb(marked(seen, CONFLICTING)), labels[seen], name="digits")
     return source, [ImageSet.from_arrays(x, labels[unseen], name=n) for n, x in targets.items()]
-
-
-def _enlarge(digit: np.ndarray) -> np.ndarray:
-    large = Image.fromarray(digit.astype(np.float32)).resize((DIGIT,) * 2, Image.Resampling.BICUBIC)
-    return np.pad(np.asarray(large).clip(0, 1), (SIZE - DIGIT) // 2)
 
 
 def _with_bars(ink: np.ndarray, places: np.ndarray) -> np.ndarray:

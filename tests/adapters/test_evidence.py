@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from anyshift.adapters.auto.batch_norm import Depth, FieldStatistics
+from anyshift.adapters.auto.batch_norm import Depth, FieldStatistics, choose_depth
 from anyshift.adapters.auto.tilt import CONSTANTS, Source, measure_tilt
 from anyshift.adapters.common.memory import reservoir_sample
 from anyshift.adapters.common.norms import read_statistics
@@ -33,6 +33,19 @@ def test_the_offset_and_the_class_shares_are_found_together():
     found = measure_tilt(HEAD, embeddings(y, drift=0.8, seed=1), SOURCE, False, CONSTANTS)
     assert found.shares.tolist() == pytest.approx([1 / 6, 1 / 2, 1 / 6, 1 / 6], abs=0.03)
     assert found.offset.tolist() == pytest.approx([0.6, -0.2, -0.2, -0.2], abs=0.05)
+
+
+def test_a_small_offset_is_trusted_where_the_classes_are_clear_and_even():
+    z = embeddings(labels(200), seed=1) + 0.1 * torch.eye(20)[0] + torch.eye(20)[9]
+    assert measure_tilt(HEAD, z, SOURCE, False, CONSTANTS).trust > 0.7
+
+
+def test_a_small_shift_adapts_the_early_layers_unless_one_class_fills_the_field():
+    def depth(y):
+        z = embeddings(y, seed=1) + 0.3 * torch.eye(20)[9]
+        return choose_depth(HEAD, z[:, None].expand(-1, 3, -1), SOURCE, False, CONSTANTS)[0]
+
+    assert depth(labels(200)) >= 1 and depth(labels(200, "skewed")) <= 0.2
 
 
 def test_the_scale_of_the_scores_changes_nothing():

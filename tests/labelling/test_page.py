@@ -81,3 +81,15 @@ def test_labelling_by_keyboard_survives_a_kill(page, stripes_run, site, tmp_path
             press(page, "4", then=count)
         expect(page.locator("#next")).to_contain_text("anyshift update")
     assert [row["label"] for row in read_rows(file)] == saved + ["<b>x"] * 18
+
+
+def test_a_class_that_is_named_like_a_key_has_that_key(page, stripes_run, site, tmp_path):
+    with labelling(stripes_run, site, file := tmp_path / "labels.csv") as address:
+        page.goto(address)
+        expect(page.locator("#picture")).to_be_visible()
+        page.keyboard.press("n")
+        page.keyboard.type("1")
+        press(page, "Enter", then=1)
+        press(page, "1", then=2)
+        expect(page.locator("#classes kbd")).to_have_text(["2", "3", "4", "1"])
+    assert [row["label"] for row in read_rows(file)[:2]] == ["1", "1"]

@@ -8,6 +8,7 @@ import anyshift
 from anyshift.methods.iai import branch_similarity, per_branch
 from anyshift.models.backbones.zoo import create_backbone
 from anyshift.testing import stripes
+from anyshift.training.settings import parse_settings, resolve
 from tests.tiny import MIDWAY, QUICK, take_step, tiny_batch, tiny_learner
 
 
@@ -101,3 +102,26 @@ def test_saved_weights_are_source_means_and_predictions_ignore_the_batch(tmp_pat
         assert_close(network.w, network.branch_features(x).mean((0, 2)))
         assert_close(network(x), torch.cat([network(one[None]) for one in x]), atol=1e-4, rtol=1e-4)
     assert (tmp_path / "examples.png").exists()
+
+
+@pytest.mark.parametrize(
+    ("backbone", "size", "asked", "used"),
+    [
+        ("test_resnet", 32, None, False),
+        ("test_resnet", 32, True, True),
+        ("test_resnet", 64, None, True),
+        ("test_resnet", 64, False, False),
+        ("test_vit", 32, None, True),
+    ],
+)
+def test_the_default_does_not_reweight_maps_of_one_position(backbone, size, asked, used):
+    network, settings = create_backbone(backbone, size, "none"), {"iai.reweight": asked}
+    resolved = resolve(parse_settings({"method": "iai", **settings}), network, 8)
+    method = tiny_learner("iai", settings, make_backbone=lambda: network).method
+    assert resolved.components["iai"]["reweight"] == method.network.reweight == used
+
+
+def test_a_command_finds_the_run_that_it_made_when_reweighting_was_always_on(tmp_path):
+    settings = QUICK | {"method": "iai", "epochs": 1}
+    earlier = anyshift.train(stripes(24), tmp_path, settings=settings | {"iai.reweight": True})
+    assert anyshift.train(stripes(24), tmp_path, settings=settings).info == earlier.info

@@ -25,7 +25,7 @@ def test_the_l2gp_papers_settings(name):
         "method": "l2gp", "size": 224, "epochs": 100, "lr": 1e-3, "decay_at": [0.8],
         "nesterov": True, "weight_decay": 1e-5, "augment.crop": 0.8, "augment.flip": True,
         "augment.jitter": 0.4, "augment.hue": 0.4, "augment.grayscale": 0.1, "l2gp.alpha": 1,
-        "l2gp.lr_plus": 1, "l2gp.max_rise": 0, "l2gp.warmup": 0, "l2gp.reduction": "sum",
+        "l2gp.lr_plus": 1, "l2gp.max_rise": 0, "l2gp.warmup": 0, "l2gp.reduction": "mean",
     }  # fmt: skip
     assert_recipe(name, expected)
 

@@ -222,3 +222,15 @@ def test_tensorboard_gets_the_metrics(tmp_path):
     logged = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/ce")
     expected = [line["train"]["ce"] for line in RunFolder(tmp_path).read_metrics()]
     assert [event.value for event in logged] == pytest.approx(expected)
+
+
+def test_a_second_batch_is_loaded_only_for_the_steps_that_read_it(tmp_path, monkeypatch):
+    loaded, batch = [], Feed.batch
+
+    def counted(*arguments, second):
+        loaded.append(second)
+        return batch(*arguments, second=second)
+
+    monkeypatch.setattr(Feed, "batch", counted)
+    anyshift.train(stripes(48), tmp_path, settings=QUICK | {"l2gp.every": 3}, method="l2gp")
+    assert loaded == [True, False, False] * 2

@@ -85,7 +85,7 @@ def adapted_model(
 ) -> Model:
     """Return a model that holds what the predictor's adapter learns from `images`."""
     predictor.predict(images, None, batch_size, seed=seed).require_finite()
-    classifier, info = predictor.adapted_classifier(), dict(model.info)
+    classifier = predictor.adapted_classifier()
     # The last update comes after the last answer, so it too may have diverged.
     plain = Predictor(classifier, device=predictor.classifier.head.weight.device)
     plain.predict(images.subset([0])).require_finite()
@@ -98,10 +98,17 @@ def adapted_model(
         unlabelled = torch.full_like(ids, -1)
         classifier.reference = None
         classifier.memory = Memory(torch.from_numpy(learnt), plain.embed(sample), ids, unlabelled)
-    if changed and info.get("validation"):
-        record["validation_before"], info["validation"] = info["validation"], None
-    info["adaptations"] = [*info.get("adaptations", []), record | {"changed": bool(changed)}]
+    info = with_step(model.info, "adaptations", record | {"changed": bool(changed)}, bool(changed))
     return dataclasses.replace(model, classifier=classifier, adapter="none", info=info)
+
+
+def with_step(
+    info: dict[str, Any], kind: str, step: dict[str, Any], changed: bool
+) -> dict[str, Any]:
+    """Add a step to a model's history. If it changed the model, it takes the source's scores."""
+    if changed and info.get("validation"):
+        step, info = step | {"validation_before": info["validation"]}, info | {"validation": None}
+    return info | {kind: [*info.get(kind, []), step]}
 
 
 def as_it_predicts(model: Model, images: ImageSet, seed: int, device: str) -> Model:

@@ -19,7 +19,7 @@ from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
 from anyshift.embeddings.neighbours import unit
 from anyshift.evaluation.metrics import balanced_accuracy
-from anyshift.field.adapt import as_it_predicts
+from anyshift.field.adapt import as_it_predicts, with_step
 from anyshift.field.refit import FieldSpace, scores
 from anyshift.field.samples import drawn_at_random, read_sheet
 from anyshift.inference.model import Model, Run, open_model, read_inputs, without_rule
@@ -139,9 +139,7 @@ def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -
         "after": _figures(after, truth, classes),
         "caveat": CAVEAT.format(why=_bias(labelled)),
     }
-    info = model.info | {"updates": [*model.info.get("updates", []), record]}
-    if not unchanged and info.get("validation"):
-        record["validation_before"], info["validation"] = info["validation"], None
+    info = with_step(model.info, "updates", record, changed=not unchanged)
     return Model(classifier, classes, model.decoding, "none", info, temperature)
 
 

@@ -40,12 +40,15 @@ def test_a_small_offset_is_trusted_where_the_classes_are_clear_and_even():
     assert measure_tilt(HEAD, z, SOURCE, False, CONSTANTS).trust > 0.7
 
 
-def test_a_small_shift_adapts_the_early_layers_unless_one_class_fills_the_field():
-    def depth(y):
-        z = embeddings(y, seed=1) + 0.3 * torch.eye(20)[9]
-        return choose_depth(HEAD, z[:, None].expand(-1, 3, -1), SOURCE, False, CONSTANTS)[0]
+def test_batch_norms_adapt_only_if_that_makes_the_images_more_like_the_sources_classes():
+    def depth(plain, adapted):
+        z = torch.stack([plain, adapted, adapted], dim=1)
+        return choose_depth(HEAD, z, SOURCE, False, CONSTANTS)[0]
 
-    assert depth(labels(200)) >= 1 and depth(labels(200, "skewed")) <= 0.2
+    y = labels(200, "skewed")
+    shifted = embeddings(y, seed=1) + 0.6 * torch.eye(20)[9]
+    assert depth(shifted, embeddings(y, seed=1)) >= 1
+    assert depth(shifted, shifted - shifted.mean(0) + SOURCE.means.mean(0)) == 0
 
 
 def test_the_scale_of_the_scores_changes_nothing():

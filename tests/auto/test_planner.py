@@ -239,3 +239,16 @@ def test_frozen_features_stay_unless_fine_tuning_is_clearly_better(tmp_path, mon
     model = anyshift.train(tints(), tmp_path, method="auto", epochs=1)
     assert model.info["auto"]["reasons"][-1].endswith("so the frozen features stay.")
     assert model.info["settings"]["method"] == "probe"
+
+
+def test_a_time_that_was_far_too_low_is_announced_again(monkeypatch, caplog):
+    clock = [0.0]
+    monkeypatch.setattr(budget, "now", lambda: clock[0])
+    caplog.set_level("INFO")
+    for step in budget.Pace(budget.Clock(float("inf"))).steps(0, 0, 640):
+        clock[0] += 16 * (0.1 if step.start < 64 else 1)
+    said = [line for line in caplog.messages if "should take" in line]
+    assert said == [
+        "The other 624 images should take 1m02s.",
+        "The other 560 images should take 9m20s.",
+    ]

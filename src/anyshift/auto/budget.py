@@ -88,7 +88,7 @@ class Pace:
 
     def steps(self, done: int, least: int, wanted: int) -> Iterator[slice]:
         """Yield the next slice of the work, from `done` to `wanted`, and to `least` at any cost."""
-        announced = self.clock.limited
+        expected_end = math.inf if self.clock.limited else 0.0
         with progress("Embedding", wanted, done) as advance:
             while done < wanted:
                 step = int(min(STEP, wanted - done, max(self.affordable, least - done)))
@@ -98,9 +98,11 @@ class Pace:
                 yield slice(done, done := done + step)
                 self.seconds_each = (self.clock.spent - before) / step
                 advance(step)
-                if not announced and (seconds := self.seconds_each * (wanted - done)) > NOTABLE:
+                # It is announced again if it was far too low, as when the first images were cached.
+                seconds = self.seconds_each * (wanted - done)
+                if seconds > NOTABLE + 1.5 * max(expected_end - self.clock.spent, 0):
                     log.info(f"The other {wanted - done} images should take {duration(seconds)}.")
-                    announced = True
+                    expected_end = self.clock.spent + seconds
 
 
 def seconds_for(work: Callable[[], torch.Tensor]) -> float:

@@ -31,7 +31,8 @@ class Findings(NamedTuple):
             return f"{_LEFT}: fewer than {MIN_IMAGES} images are too few to judge."
         if not self.acted and self.moved < 0.5:
             return f"{_LEFT}: these images look like its source."
-        done = f"{action}, which changed {self.changed:.0%} of {self.images:.0f} answers."
+        count = round(self.changed * self.images)
+        done = f"{action}, which changed {count} of {self.images:.0f} answers."
         if self.changed < MUCH_CHANGED:
             done = done if self.acted else f"{_LEFT}: the evidence for a change is too weak."
             if self.commonest > DOMINANT:

@@ -1,9 +1,10 @@
 """With batch norm, `auto` blends the field's statistics into the early layers, and then the rest.
 
 Those statistics subtract whatever the images have in common. That repairs a shift of style, but it
-also subtracts a class that most of the images belong to, and the deep layers do that most. So the
-early layers adapt as far as the images have moved further than a dominant class would explain, and
-the deep ones only as far as the classes then look even.
+also subtracts a class that most of the images belong to, and the deep layers do that most. A repair
+leaves the images more like the source's classes, and a subtracted class leaves them less so. So the
+early layers adapt as far as the images have moved and then look more like those classes, and the
+deep ones only as far as the classes also look even.
 """
 
 import math
@@ -47,13 +48,13 @@ def choose_depth(
     shift = (
         source.shift(head, z[:, Depth.NONE]) if source else float((before != early).float().mean())
     )
-    plain_skew, skew = (
-        tilt.measure_tilt(head, z[:, depth], source, True, constants).skew
-        for depth in (Depth.NONE, Depth.EARLY)
-    )
-    moved = tilt.trust(shift, constants.least_shift, constants.skew_shift * plain_skew)
+    moved, repaired = tilt.trust(shift, constants.least_shift), 1.0
+    if source:
+        plain, adapted = (source.likeness(z[:, depth]) for depth in (Depth.NONE, Depth.EARLY))
+        repaired = tilt.trust((adapted / plain) ** constants.likeness_power, 1)
+    skew = tilt.measure_tilt(head, z[:, Depth.EARLY], source, True, constants).skew
     # Rounded, so that slight evidence changes nothing at all.
-    depth = round(moved * (1 + tilt.trust(constants.uneven_skew, skew)), 1)
+    depth = round(moved * repaired * (1 + tilt.trust(constants.uneven_skew, skew)), 1)
     after = tilt.scores_of(head, _blend(z, depth)).argmax(1)
     return depth, Findings.of(before, after, depth > 0, moved)
 

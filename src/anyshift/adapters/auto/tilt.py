@@ -34,7 +34,7 @@ class Constants:
     uneven_skew: float = 0.2  # at which that head, and the deep batch norms, count half
     clear_overlap: float = 0.4  # a class's spread over that of all, at which clusters count half
     least_shift: float = 0.2  # in source spreads; at this much the early batch norms count half
-    skew_shift: float = 0.5  # the shift that one class with all images can seem to be
+    likeness_power: float = 8.0  # how sharply they count for less if they blur the classes
 
 
 CONSTANTS = Constants(least_tilt=0.3, skew_doubt=9.0, sharpness=4.0, refit_share=0.5)
@@ -73,6 +73,12 @@ class Source(NamedTuple):
         offset = z.mean(0) - shares @ self.means
         chance = self.scatter**2 * (1 / len(z) + (shares.square() / self.sizes.clamp_min(1)).sum())
         return float((offset.square().sum() - chance).clamp_min(0).sqrt()) / self.spread
+
+    def likeness(self, z: Tensor) -> float:
+        """Return the images' mean cosine to their nearest class, seen from the source's centre."""
+        centre = self.sizes @ self.means / self.sizes.sum()
+        cosines = F.normalize(z - centre) @ F.normalize(self.means - centre)[self.sizes > 0].T
+        return max(float(cosines.max(1).values.mean()), 1e-3)
 
 
 class Tilt(NamedTuple):

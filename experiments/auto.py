@@ -1,6 +1,6 @@
 """How good is the default? `python experiments/auto.py DATA_ROOT [RUN ...]`.
 
-A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:iai`, or `student`. Without any, all that
+A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:erm`, or `student`. Without any, all that
 have no result yet are made.
 """
 
@@ -19,7 +19,7 @@ from anyshift.data import ImageSet
 from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "auto.json"
-ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",), "iai": ("none",)}
+ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",)}
 LESSONS = 600  # unlabelled images of each target that the student sees
 STUDENT_TEST = 1000  # the next ones
 

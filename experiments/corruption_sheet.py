@@ -1,4 +1,4 @@
-"""Draw the sheet of all corruptions: `python docs/images/corruptions.py`."""
+"""Draw the sheet of all corruptions: `python experiments/corruption_sheet.py`."""
 
 import argparse
 from pathlib import Path
@@ -55,7 +55,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--picture", type=Path, help="your own picture, in place of the drawing")
     parser.add_argument("--severity", type=int, default=5)
-    parser.add_argument("--out", type=Path, default=Path(__file__).with_suffix(".jpg"))
+    parser.add_argument("--out", type=Path, default=Path("docs/images/corruptions.jpg"))
     arguments = parser.parse_args()
     picture = Image.open(arguments.picture).convert("RGB") if arguments.picture else scene()
     sheet(picture, arguments.severity).save(arguments.out, quality=88, subsampling=0)

@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables from the committed results: `python experiments/pages.py`.
+"""Rewrites the manual's tables and plots from the committed results: `python experiments/pages.py`.
 
 A page asks for one with a line `<!-- table: NAME -->` above it. `--check` only names the pages that
 are out of date.
@@ -8,7 +8,8 @@ import argparse
 import re
 import sys
 
-from tables import ROOT, TABLES, checks, default, field, speed, studies  # noqa: F401
+from tables import ROOT, TABLES, checks, claims, default, field, speed, studies  # noqa: F401
+from tables.plots import stale_plots
 
 from anyshift.core.files import write_text
 
@@ -27,6 +28,9 @@ def main() -> int:
             print(page.relative_to(ROOT))
             if not check:
                 write_text(page, new)
+    for plot in stale_plots(redraw=not check):
+        stale = True
+        print(plot.relative_to(ROOT))
     return int(check and stale)
 
 

@@ -37,7 +37,7 @@ def answers(model: anyshift.Model, images: ImageSet) -> dict[str, str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
-    parser.add_argument("folder", type=Path, nargs="?", default=Path("studies"))
+    parser.add_argument("folder", type=Path, nargs="?", default=Path(__file__).with_name("studies"))
     given = parser.parse_args()
     results = read_json(RESULTS) if RESULTS.exists() else {}
     for run in read_runs(given.folder):

@@ -2,7 +2,8 @@
 
 Starts `anyshift serve` on loopback, on RUN or on a tiny model that it trains. A tenth of the
 clients send bad requests. Half of the others adapt streams of their own. Every answer is compared
-with the library's. The exit code is 1 if an answer is wrong or memory grows. Linux only.
+with the library's, and the server's counters and log with the clients' own counts. The exit code is
+1 if any of those differ, or if memory grows. Linux only.
 """
 
 import argparse
@@ -25,13 +26,18 @@ import httpx
 import numpy as np
 import torch
 from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
 
 import anyshift
 from anyshift.adapters import create_adapter
+from anyshift.core.files import write_json
 from anyshift.data import decode
+from anyshift.studies.provenance import provenance
 from anyshift.testing import stripes
 
+RESULTS = Path(__file__).parent / "results" / "serving.json"
 TURNS, FILES = 3, 4  # requests before a stream is reset, and files in each
+MIN_CONFIDENCE = 0.6  # so that some answers are withheld
 TOLERANCE = 1e-3  # of a probability
 MOST_GROWTH = 0.02  # of resident memory, from the second quarter of the run to the last
 
@@ -62,8 +68,10 @@ def script(model: anyshift.Model, adapt: str, client: int) -> Script:
 
 
 @contextlib.contextmanager
-def server(run: Path, adapt: str) -> Iterator[tuple[str, int]]:
+def server(run: Path, adapt: str, folder: str) -> Iterator[tuple[str, int]]:
     flags = ["--port=0", f"--adapt={adapt}", "--device=cpu", "--max-body-mb=1"]
+    flags += [f"--log={folder}/log.jsonl", f"--state={folder}/state", f"--collect={folder}/review"]
+    flags += [f"--min-confidence={MIN_CONFIDENCE}"]
     command = [sys.executable, "-m", "anyshift", "serve", str(run), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:
@@ -82,9 +90,20 @@ class Load:
     def __init__(self, url: str, seconds: float, pause: float) -> None:
         self.url, self.pause, self.end = url, pause, time.monotonic() + seconds
         self.counts: Counter[str] = Counter()
+        self.seen: Counter[tuple[str, ...]] = Counter()  # named as the server's counters are
 
     def connect(self) -> httpx.AsyncClient:
-        return httpx.AsyncClient(base_url=self.url, timeout=120, trust_env=False, verify=False)
+        options = {"timeout": 120, "trust_env": False, "event_hooks": {"response": [self.note]}}
+        return httpx.AsyncClient(base_url=self.url, verify=False, **options)
+
+    async def note(self, response: httpx.Response) -> None:
+        route = "/predict" if response.request.method == "POST" else "/streams/{name}"
+        self.seen["requests", route, str(response.status_code)] += 1
+        if response.status_code == 200:
+            for row in json.loads(await response.aread())["predictions"]:
+                self.seen[("abstentions",) if row["abstained"] else ("answers", row["label"])] += 1
+        elif response.status_code == 415:
+            self.seen["unreadable_files",] += 1
 
     async def good(self, turns: Script, stream: str | None) -> None:
         async with self.connect() as client:
@@ -132,10 +151,23 @@ def is_right(response: httpx.Response, expected: np.ndarray) -> bool:
     rows = response.json()["predictions"]
     found = np.array([list(row["probabilities"].values()) for row in rows])
     labelled = all(
-        row["probabilities"][row["label"]] == top
+        row["probabilities"][row["label"] or row["guess"]] == top
+        and row["abstained"] == (top < MIN_CONFIDENCE)
         for row, top in zip(rows, found.max(1), strict=True)
     )
     return labelled and found.shape == expected.shape and np.allclose(found, expected, 0, TOLERANCE)
+
+
+def counters(url: str) -> Counter[tuple[str, ...]]:
+    text = httpx.get(f"{url}/metrics", trust_env=False).text
+    return Counter(
+        {
+            (family.name.removeprefix("anyshift_"), *sample.labels.values()): sample.value
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.name.startswith("anyshift_") and sample.name.endswith("_total")
+        }
+    )
 
 
 def main() -> None:
@@ -155,14 +187,22 @@ def main() -> None:
         scripts = [
             script(model, "none" if n % 2 else given.adapt, n) for n in range(given.clients - bad)
         ]
-        with server(run, given.adapt) as (url, pid):
+        with server(run, given.adapt, folder) as (url, pid):
             load = Load(url, given.seconds, given.pause)
             readings = asyncio.run(load.run(scripts, bad, pid))
+            counted = counters(url)
+        logged = len(Path(folder, "log.jsonl").read_text().splitlines())
     quarters = [round(median(part), 1) for part in np.array_split(readings, 4)]
-    counts = {key: load.counts[key] for key in ("right", "refused", "wrong")}
-    print(json.dumps(counts | {"resident_mb_by_quarter": quarters}))
+    found = {key: load.counts[key] for key in ("right", "refused", "wrong")} | {
+        "abstained": load.seen["abstentions",],
+        "counters_agree": counted == load.seen and logged == FILES * load.counts["right"],
+        "resident_mb_by_quarter": quarters,
+    }
+    print(json.dumps(found))
+    if not sys.argv[1:]:
+        write_json(RESULTS, found | {"provenance": provenance("cpu")})
     grew = quarters[3] > quarters[1] * (1 + MOST_GROWTH)
-    sys.exit(1 if counts["wrong"] or grew else 0)
+    sys.exit(1 if found["wrong"] or grew or not found["counters_agree"] else 0)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,12 @@ import tomllib
 from pathlib import Path
 
 import httpx
+import nbclient
+import nbformat
+import pandas
 import pytest
 
+import anyshift
 from anyshift.adapters import ADAPTERS
 from anyshift.cli import app
 from anyshift.methods import METHODS
@@ -20,7 +24,7 @@ from tests.planning import small_world, tints  # noqa: F401
 from tests.tiny import write_folders
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "experiments" / "README.md"])
 
 
 def text(name):
@@ -67,8 +71,13 @@ def test_the_readme_leads_from_a_folder_to_a_served_model(command, tmp_path, mon
 
     *steps, serve = [words[1:] for words in commands() if words[0] == "anyshift"]
     for words in steps:
-        code, _, said = command(*words)
+        code, _, said = command(*words, *["--no-page", "--count", 20] * (words[0] == "label"))
         assert code == 0, (words, said)
+        if words[0] == "label":  # the page has its own tests
+            sheet = pandas.read_csv("labels.csv")
+            sheet.assign(label=[Path(x).name[:2] for x in sheet.path]).to_csv(
+                "labels.csv", index=False
+            )
     rows = list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
     assert len(rows) == 45 and all(Path(row["path"]).name[:2] == row["label"] for row in rows)
     assert Path("model.onnx").stat().st_size
@@ -95,7 +104,7 @@ def test_the_tables_show_the_committed_results():
     assert result.returncode == 0, f"Run experiments/pages.py.\n{result.stdout}{result.stderr}"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text(page)):
         target = page.parent / name if name else page
@@ -109,7 +118,24 @@ def test_the_reference_has_every_command_and_cites_every_method():
     page = text("docs/reference.md")
     for found in app.registered_commands:
         assert f"| `{found.name or found.callback.__name__}" in page
-    cited = set(", ".join(re.findall(r"^% (.*)", page, re.MULTILINE)).split(", "))
+    assert set(re.findall(r"^::: anyshift.(\w+)$", text("docs/api.md"), re.M)) == {
+        *anyshift.__all__
+    }
+    cited = set(", ".join(re.findall(r"^% (.*)", text("CITATIONS.bib"), re.MULTILINE)).split(", "))
     for registry in METHODS, ADAPTERS:
         own = [name for name in registry if registry[name].__module__.startswith("anyshift.")]
         assert {name for name in own if registry[name].citation} <= cited
+
+
+def test_every_page_is_on_the_site():
+    assert {path.name for path in ROOT.glob("docs/*.md")} == set(
+        re.findall(r'"([\w-]+\.md)"', text("zensical.toml"))
+    )
+
+
+def test_the_notebook_runs_and_mends_its_model(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    notebook = nbformat.read(ROOT / "docs" / "notebook.ipynb", as_version=4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    before, after = re.search(r"went from (\d+)% to (\d+)%", nbformat.writes(notebook)).groups()
+    assert int(after) > int(before) + 15

@@ -1,4 +1,4 @@
-"""`python studies/weights.py` writes the weights that two of these studies train from.
+"""`python experiments/studies/weights.py` writes the weights that two studies train from.
 
 They are `microsoft/resnet-18` under timm's names, for machines that cannot get `resnet18.tv_in1k`.
 """

@@ -45,11 +45,10 @@ def auto_others() -> str:
     for name, label in OTHERS.items():
         ours = hits(results, f"{name}:auto", "auto")
         row = [label, chosen(results, f"{name}:auto"), percent(ours)]
-        for method, adapter in (("erm", "ttbn"), ("iai", "none")):
-            theirs = hits(results, f"{name}:{method}", adapter)
-            row.append(percent(theirs) + _lead(ours, theirs, same_pictures=name == "dg-cifar"))
-        rows.append(row)
-    return table(["Set", "`auto` used", "`auto`", "ERM with TTBN", "IAI"], rows, text=2)
+        theirs = hits(results, f"{name}:erm", "ttbn")
+        lead = _lead(ours, theirs, same_pictures=name == "dg-cifar")
+        rows.append([*row, lead and percent(theirs) + lead])
+    return table(["Set", "The default used", "The default", "ResNet-18 with TTBN"], rows, text=2)
 
 
 def _lead(ours: np.ndarray | None, theirs: np.ndarray | None, same_pictures: bool) -> str:

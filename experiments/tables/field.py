@@ -45,14 +45,6 @@ def by_pair(columns: dict[str, Any]) -> str:
 
 
 @shown
-def field_headline() -> str:
-    keys = {"No labels": "start", "20 labels": "20 chosen", "50 labels": "50 chosen"}
-    return by_pair(
-        {title: lambda name, key=key: labelled(name, key) for title, key in keys.items()}
-    )
-
-
-@shown
 def default_pairs() -> str:
     return by_pair(
         {

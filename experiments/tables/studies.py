@@ -1,164 +1,114 @@
-"""The manual's tables that come from the results in studies/."""
+"""The manual's tables that come from the results in experiments/studies/."""
 
 from functools import cache
-from statistics import fmean
 
-from anyshift.studies.aggregate import (
-    Line,
-    read_runs,
-    section_lines,
-)
+from anyshift.studies.aggregate import Line, section_lines
 from anyshift.studies.plan import read_plans
 from anyshift.studies.results import VALIDATION, read_results
 from anyshift.studies.tables import format_gain
-from tables import NOT_RUN, ROOT, shown, stored, table
-from tables.default import hits, percent
+from tables import NOT_RUN, ROOT, shown, table
 
 FOLDER = ROOT / "experiments" / "studies"
 FOUND = cache(lambda: read_results(FOLDER))
 PLANS = cache(lambda: {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)})
 
+Lines = dict[tuple[str, str], Line]  # by row and adapter
 
-def _lines(study: str, section: int = 0) -> dict[tuple[str, str], Line]:
+
+def lines_of(study: str, section: int = 0) -> Lines:
     plan = PLANS()[study]
-    return {
-        (x.row.label, x.adapter): x for x in section_lines(plan, plan.sections[section], FOUND())
-    }
+    found = section_lines(plan, plan.sections[section], FOUND())
+    return {(line.row.label, line.adapter): line for line in found}
 
 
-def _mean(line: Line, source: str = "", column: str = "") -> str:
+def mean(line: Line, source: str = "", column: str = "") -> str:
     cell = line.cell(source, column)
     spread = f" ± {100 * cell.spread:.1f}" if cell.spread else ""
     return NOT_RUN if cell.accuracy is None else f"{100 * cell.accuracy:.1f}{spread}"
 
 
-def _seeds(line: Line, source: str = "") -> int:
+def seeds(line: Line, source: str = "") -> int:
     return min(map(len, line.accuracies(source)))
 
 
-def _comparison(study: str, section: int = 0, source: str = "") -> str:
-    """Build a study's table. The rows without a result share its last line."""
-    lines, rows, missing = _lines(study, section), [], []
+def last_terms(line: Line) -> dict[str, float]:
+    """Return the losses in the last epoch of a line's run with seed 0."""
+    (runs,) = line.row.runs.values()
+    return FOUND().trainings[runs[0]].metrics[-1]["train"]
+
+
+def _with_ttbn(lines: Lines, source: str = "") -> str:
+    """Tabulate the rows that have a result, without and with TTBN."""
+    rows = []
     for label in dict.fromkeys(label for label, _ in lines):
         plain, adapted = lines[label, "none"], lines[label, "ttbn"]
-        if not (seeds := _seeds(adapted, source)):
-            missing.append(label)
-            continue
-        row = [label, seeds, _mean(plain, source, VALIDATION)]
-        for line in plain, adapted:
-            row += [_mean(line, source), format_gain(line.cell(source).gain)]
-        rows.append(row)
-    rows += [[", ".join(missing), 0, "", NOT_RUN, "", NOT_RUN, ""]] * bool(missing)
+        if count := seeds(adapted, source):
+            row = [label, count, mean(plain, source, VALIDATION)]
+            for line in plain, adapted:
+                row += [mean(line, source), format_gain(line.cell(source).gain)]
+            rows.append(row)
     return table(["Method", "Seeds", "Validation", "Targets", "Gain", "With TTBN", "Gain"], rows)
 
 
 @shown
 def pacs_112() -> str:
-    return _comparison("side-by-side")
+    return _with_ttbn(lines_of("side-by-side"))
 
 
 @shown
 def blood_112() -> str:
-    return _comparison("side-by-side", 1)
+    return _with_ttbn(lines_of("side-by-side", 1))
 
 
 @shown
 def pacs_64() -> str:
-    return _comparison("l2gp-main", source="photo")
+    return _with_ttbn(lines_of("l2gp-main") | lines_of("l2gp-ablations"), source="photo")
 
 
 @shown
 def pacs_pairs() -> str:
-    lines, rows = _lines("l2gp-main"), []
-    sources = ("photo", "art_painting", "cartoon", "sketch", "")
-    for adapter in ("none", "ttbn"):
-        for label in ("ERM", "L2GP", "IAI"):
-            line = lines[label, adapter]
-            means = [_mean(line, source) for source in sources]
-            rows.append([label, f"`{adapter}`", _seeds(line), *means])
+    lines, sources = lines_of("l2gp-main"), ("photo", "art_painting", "cartoon", "sketch", "")
+    rows = [
+        [label, f"`{adapter}`", *(mean(lines[label, adapter], source) for source in sources)]
+        for adapter in ("none", "ttbn")
+        for label in ("ERM", "L2GP")
+    ]
     header = ["From photos", "From paintings", "From cartoons", "From sketches", "All 12 pairs"]
-    return table(["Method", "Adapter", "Seeds", *header], rows, text=2)
+    return table(["Method", "Adapter", *header], rows, text=2)
 
 
 @shown
-def causes_112() -> str:
-    return _comparison("causes")
-
-
-@shown
-def causes_64() -> str:
-    return _comparison("causes", 1)
-
-
-@shown
-def papers_recipe() -> str:
-    return _comparison("weights")
-
-
-@shown
-def iai_causes() -> str:
+def l2gp_recipe() -> str:
+    first, later = lines_of("weights"), lines_of("l2gp-recipe")
+    found = {
+        "ERM": (first, "ERM"),
+        "L2GP, summed over classes": (first, "L2GP"),
+        "L2GP, averaged over classes": (later, "L2GP, averaged"),
+    }
     rows = []
-    for number, section in enumerate(PLANS()["iai-causes"].sections):
-        erm, iai = _lines("iai-causes", number).values()
-        means = [_mean(line, "", column) for column in (VALIDATION, "") for line in (erm, iai)]
-        rows.append([section.label, _seeds(iai), *means, format_gain(iai.cell().gain)])
-    header = ["DG-CIFAR with", "Seeds", "Validation: ERM", "IAI", "Targets: ERM", "IAI", "Gain"]
-    return table(header, rows)
+    for title, (lines, label) in found.items():
+        plain, adapted = lines[label, "none"], lines[label, "ttbn"]
+        second = f"{terms['ce2']:.2f}" if "ce2" in (terms := last_terms(plain)) else ""
+        rows.append([title, second, mean(plain, "", VALIDATION), mean(plain), mean(adapted)])
+    return table(["Method", "Second head's loss", "Validation", "Targets", "With TTBN"], rows)
 
 
 @shown
-def filter_diversity() -> str:
-    runs = [run for run in read_runs(FOLDER) if run.study.startswith("side-by-side")]
-    rows = []
-    for label in ("ERM", "L2GP"):
-        own = [run.metrics for run in runs if (run.row, run.task) == (label, "photo")]
-        last = ", ".join(f"{metrics[-1]['mad']:.2f}" for metrics in own) or NOT_RUN
-        rows.append([label, f"{fmean(m[0]['mad'] for m in own):.2f}" if own else NOT_RUN, last])
-    return table(["Method", "After the first epoch", "After the last, for each seed"], rows)
+def iai_draft() -> str:
+    rows = [
+        [label, mean(line, "", VALIDATION), mean(line), format_gain(line.cell().gain)]
+        for (label, _), line in lines_of("iai-draft").items()
+        if seeds(line)
+    ]
+    return table(["DG-CIFAR", "Validation", "Targets", "Gain"], rows)
 
 
 @shown
 def kinds_of_shift() -> str:
-    studies = [_lines(name) for name in ("iai-pacs", "iai-dg-cifar", "iai-b-cifar")]
-
-    def cell(line: Line) -> str:
-        seeds = _seeds(line)
-        return f"{_mean(line)} ({seeds})" if seeds else NOT_RUN
-
-    labels = ("ERM", "L2D", "IAI", "LfF", "LDR", "UBNet")
-    rows = [[label, *(cell(lines[label, "none"]) for lines in studies)] for label in labels]
+    pacs = lines_of("iai-pacs") | lines_of("iai-components") | lines_of("iai-regularisers")
+    studies, rows = [pacs, lines_of("iai-dg-cifar"), lines_of("iai-b-cifar")], []
+    for key, line in pacs.items():
+        if seeds(line) and key[0] not in ("L2GP", "L2D on ResNet-18", "and re-weighting"):
+            lines = [study.get(key) for study in studies]
+            rows.append([key[0], *(mean(x) if x and seeds(x) else "" for x in lines)])
     return table(["Method", "PACS, 64 px", "DG-CIFAR", "B-CIFAR"], rows)
-
-
-@shown
-def study_progress() -> str:
-    rows = []
-    for name, plan in sorted(PLANS().items()):
-        runs = {
-            key
-            for section in plan.sections
-            for row in section.rows
-            for keys in row.runs.values()
-            for key in keys.values()
-        }
-        done = len(runs & FOUND().trainings.keys())
-        rows.append([f"[`{name}`](../studies/tables/{plan.name}.md)", done, len(runs) - done])
-    return table(["Study", "Runs made", "Not run"], rows)
-
-
-@shown
-def headline() -> str:
-    auto, lines = stored("auto"), _lines("side-by-side")
-
-    def resnets(adapter: str) -> tuple[str, str]:
-        own = [lines[label, adapter] for label in ("ERM", "L2GP", "IAI")]
-        means = ", ".join(_mean(line).split(" ±")[0] for line in own)
-        return means, ", ".join(str(_seeds(line)) for line in own)
-
-    pacs = percent(hits(auto, "pacs-photo:auto", "auto"))
-    rows = [
-        ["PACS photos", "paintings, cartoons, sketches", "the default: frozen SigLIP", pacs, 1],
-        ["", "", "ResNet-18 at 112 px: ERM, L2GP, IAI", *resnets("none")],
-        ["", "", "the same with test-time batch norm", *resnets("ttbn")],
-    ]
-    return table(["Trained on", "Tested on", "Model", "Accuracy", "Seeds"], rows, text=3)

@@ -66,6 +66,7 @@ def distill(
     Returns
     -------
     Model
+        The student.
 
     Examples
     --------

@@ -71,6 +71,7 @@ def train(
     Returns
     -------
     Model
+        The trained model, as `load(out)` gives it.
 
     Examples
     --------

@@ -76,6 +76,7 @@ def inspect(source: Any, *, strict: bool = False, bands: Any = None) -> Inspecti
     Returns
     -------
     Inspection
+        The counts and the findings, under the keys that `anyshift inspect --json` prints.
 
     Examples
     --------

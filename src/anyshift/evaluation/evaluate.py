@@ -103,6 +103,7 @@ def evaluate(
     Returns
     -------
     Evaluation
+        The scores of each target, and their means.
 
     Examples
     --------

@@ -84,6 +84,7 @@ def export(
     Returns
     -------
     Export
+        The file, and how closely it agrees with the model.
 
     Examples
     --------

@@ -110,6 +110,7 @@ def estimate(
     Returns
     -------
     Estimate
+        The `accuracy` with its interval, and how far the images have shifted.
 
     Examples
     --------

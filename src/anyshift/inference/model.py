@@ -253,6 +253,7 @@ def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Mode
     Returns
     -------
     Model
+        The model, ready to predict.
 
     Examples
     --------

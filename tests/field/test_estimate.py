@@ -21,7 +21,7 @@ from anyshift.field.label_free import (
 from anyshift.models.storage import CARD, REFERENCE
 from anyshift.testing import stripes
 from anyshift.training.calibrating import calibrated
-from benchmarks import estimates
+from experiments import estimates
 
 CENTRES = 5 * np.eye(4, 16)
 

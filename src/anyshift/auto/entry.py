@@ -83,8 +83,8 @@ def train(
     values = merge({} if config is None else read_toml(Path(config)), given)
     options = Options(pick_device(device), overwrite, checkpoint_seconds, tensorboard)
     if not _wants_planner(values, RunFolder(out).path, overwrite, tensorboard):
-        how = options._asdict() | {"config": config, "settings": given, "strict": strict}
-        work = partial(train_method, data, out, **how)
+        how: dict[str, Any] = {"config": config, "settings": given, "strict": strict}
+        work = partial(train_method, data, out, **how, **options._asdict())
     elif tensorboard or under_torchrun() or isinstance(values.get("backbone"), nn.Module):
         raise UserError(
             "auto takes neither --tensorboard, nor torchrun, nor your own module. Name a --method."

@@ -2,7 +2,7 @@
 
     error = (1 − shift) · (1 − ATC) + SLOPE · shift · (1 − agreement with the clusters)
 
-`benchmarks/estimates.py` fits `CONSTANTS`, and compares this with other estimators.
+`experiments/estimates.py` fits `CONSTANTS`, and compares this with other estimators.
 """
 
 import math

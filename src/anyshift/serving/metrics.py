@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
@@ -18,10 +19,10 @@ SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 class Metrics:
     def __init__(self, streams: Streams) -> None:
         self.streams, self.registry = streams, CollectorRegistry()
-        own = {"namespace": "anyshift", "registry": self.registry}
+        own: dict[str, Any] = {"namespace": "anyshift", "registry": self.registry}
 
         def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(name, meaning, labels, **own)  # type: ignore[arg-type]
+            return Counter(name, meaning, labels, **own)
 
         self.requests = counter("requests", "Requests that were answered.", "route", "status")
         self.answers = counter("answers", "Images that were given each class.", "label")
@@ -29,8 +30,8 @@ class Metrics:
         self.unreadable = counter("unreadable_files", "Files that could not be decoded.")
         self.unrecorded = counter("unrecorded", "Answers that could not be kept.", "record")
         meaning = "Seconds from a request's headers to its response."
-        self.latency = Histogram("request_seconds", meaning, ["route"], buckets=SECONDS, **own)  # type: ignore[arg-type]
-        Info("model", "The model that is served.", **own).info({"fingerprint": streams.fingerprint})  # type: ignore[arg-type]
+        self.latency = Histogram("request_seconds", meaning, ["route"], buckets=SECONDS, **own)
+        Info("model", "The model that is served.", **own).info({"fingerprint": streams.fingerprint})
         for name in streams.model.classes:  # so that a class that is never answered shows as 0
             self.answers.labels(name)
         ProcessCollector(registry=self.registry)
@@ -48,7 +49,7 @@ class Metrics:
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Yield the streams' figures as they stand, so that a stream that is reset leaves none."""
         statuses = self.streams.statuses()
-        gauges = {
+        gauges: dict[str, tuple[str, list[float | None]]] = {
             "images": ("Images since the stream began.", [x.images for x in statuses]),
             "drift": ("From 0, like the source, to 1.", [x.drift.score for x in statuses]),
             "confidence": ("The recent mean, unadapted.", [x.drift.confidence for x in statuses]),

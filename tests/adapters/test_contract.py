@@ -16,7 +16,7 @@ from anyshift.models.backbones.zoo import create_backbone
 from anyshift.testing import check_adapter, check_on
 from tests.tiny import tiny_backbone, tiny_batch
 
-DOCS = Path(__file__).parents[2] / "docs" / "adapters.md"
+DOCS = Path(__file__).parents[2] / "docs"
 ENCODER = create_backbone("test_vit", 16, "none").spec.model_dump(mode="json")
 OPTIONS = {
     "branched": {"branches": 2, "shared": 2, "reweight": True},
@@ -74,7 +74,7 @@ def test_a_copy_of_an_adapter_goes_its_own_way(name, classifier, batches):
 
 @every_adapter
 def test_adapter_is_documented(name):
-    assert f"\n| `{name}` |" in DOCS.read_text(encoding="utf-8")
+    assert f"\n| `{name}` |" in (DOCS / "adapters.md").read_text(encoding="utf-8")
 
 
 def test_tent_refuses_a_network_without_norms():
@@ -122,8 +122,8 @@ def test_the_check_finds_faults(monkeypatch, fault, forgets, complaint):
 
 
 def test_the_documented_plug_in_loads_and_passes(tmp_path, monkeypatch):
-    blocks = re.findall(r"```(?:python|toml)\n(.*?)```", DOCS.read_text(encoding="utf-8"), re.S)
-    module, project, check = blocks
+    manual = (DOCS / "extending.md").read_text(encoding="utf-8")
+    *_, module, project, check = re.findall(r"```(?:python|toml)\n(.*?)```", manual, re.S)
     [(group, points)] = tomllib.loads(project)["project"]["entry-points"].items()
     (tmp_path / "my_adapters.py").write_text(module)
     installed = tmp_path / "my_adapters-1.0.dist-info"

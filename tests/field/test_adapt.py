@@ -75,6 +75,7 @@ def test_no_model_is_lost(stripes_run, tmp_path):
         "model.json",
         "model.safetensors",
         "memory.safetensors",
+        "README.md",
         "notes.txt",
     }
 

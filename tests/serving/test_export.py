@@ -70,7 +70,7 @@ def test_a_probe_on_a_transformer_in_float_and_in_int8(tmp_path, monkeypatch, ca
 
 def test_the_file_stands_alone(stripes_onnx):
     session = graph.Runtime(stripes_onnx.path).session
-    (images,), (probabilities, _) = session.get_inputs(), session.get_outputs()
+    (images,), (probabilities,) = session.get_inputs(), session.get_outputs()
     assert (images.name, images.type) == ("images", "tensor(uint8)")
     assert (images.shape, probabilities.shape) == (["batch", 32, 32, 3], ["batch", 3])
     properties = session.get_modelmeta().custom_metadata_map

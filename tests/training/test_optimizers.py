@@ -1,7 +1,9 @@
+import pytest
 import torch
 from torch import nn
 
 from anyshift.methods import Group, Update
+from anyshift.models.tensors import read_tensors, weights_version, write_tensors
 from anyshift.training.optimizers import Optimizers
 from anyshift.training.settings import TrainSettings
 from anyshift.training.team import Team
@@ -28,3 +30,20 @@ def test_steps_equal_plain_sgd_with_shared_late_and_strided_gradients():
         expected = nn.utils.clip_grad_norm_(theirs, 1)
         plain.step()
         torch.testing.assert_close((norm, ours), (expected, theirs))
+
+
+@pytest.mark.parametrize("kind", ["sgd", "adam", "adamw"])
+def test_a_step_marks_the_weights_as_changed(kind):
+    layer, settings = nn.Linear(2, 2), TrainSettings(optimizer=kind, lr=0.1)
+    optimizers = Optimizers({"all": Group(layer.parameters())}, settings, Team())
+    before = weights_version(layer)
+    optimizers.apply(Update([(layer(torch.ones(2)).sum(), "all")]))
+    assert all(now != then for now, then in zip(weights_version(layer), before, strict=True))
+
+
+def test_a_tensor_that_changed_unnoticed_is_saved_with_its_own_checksum(tmp_path):
+    tensors, path = {"weight": torch.zeros(3)}, tmp_path / "tensors.safetensors"
+    write_tensors(path, tensors)
+    tensors["weight"].data.add_(1)
+    write_tensors(path, tensors)
+    assert read_tensors(path)[0]["weight"].tolist() == [1, 1, 1]

@@ -42,6 +42,7 @@ def test_a_run_folder_describes_itself(stripes_run):
         "model.json",
         "model.safetensors",
         "metrics.jsonl",
+        "README.md",
     }
     lines = RunFolder(stripes_run).read_metrics()
     assert [(line["epoch"], line["step"]) for line in lines] == [(e, 3 * e) for e in range(1, 13)]

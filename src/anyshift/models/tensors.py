@@ -29,6 +29,8 @@ def snapshot(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def write_tensors(
     path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None
 ) -> None:
+    for tensor in tensors.values():  # a fused optimiser, or `.data`, changes one unnoticed
+        _DIGESTS.pop(tensor, None)
     with atomic(path) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode

@@ -68,6 +68,8 @@ class Optimizers:
                 torch.nn.utils.clip_grads_with_norm_(parameters, limit, norms[name])
             self._start_momentum(name)
             self.optimizers[name].step()
+            # A fused step does not mark what it wrote, and kept features go by that mark.
+            torch.autograd.graph.increment_version([p for p in parameters if p.grad is not None])
             self.optimizers[name].zero_grad()
         return norms
 

@@ -2,12 +2,15 @@
 
 import json
 import re
+import runpy
 import shutil
 from pathlib import Path
 
 import pytest
 
 from anyshift import UserError
+from anyshift.methods import METHODS
+from anyshift.models.architectures.base import ARCHITECTURES
 from anyshift.studies import study
 from anyshift.studies.grid import Selection, extend_study, resolve_rows
 from anyshift.studies.plan import read_plans
@@ -22,6 +25,14 @@ PLANS = {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)}
 SCORE = {"protocol": {}, "images": 1, "balanced_accuracy": 0.5}
 
 
+@pytest.fixture
+def draft_methods(monkeypatch):
+    """One study's methods are registered by its own script."""
+    for registry in (METHODS, ARCHITECTURES):
+        monkeypatch.setattr(registry, "_entries", {name: registry[name] for name in registry})
+    runpy.run_path(str(FOLDER.parent / "iai_draft.py"))
+
+
 def study_file(name):
     own = FOLDER / f"{name}.toml"
     return own if own.exists() else name
@@ -34,7 +45,7 @@ def rounded(path):
 
 
 @pytest.mark.parametrize("name", PLANS)
-def test_every_committed_run_has_the_key_that_its_study_asks_for(name):
+def test_every_committed_run_has_the_key_that_its_study_asks_for(name, draft_methods):
     spec, _ = extend_study(read_study(study_file(name)).spec, Selection(), PLANS[name].added)
     keys, sections = KeyIndex(RESULTS.protocols), {s.label: s for s in PLANS[name].sections}
     found = []

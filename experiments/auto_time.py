@@ -3,12 +3,14 @@
 Run this on an idle machine. Commands are timed whole. Parts that have a result are skipped.
 """
 
+import csv
 import os
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +29,7 @@ from anyshift.models.architectures.probe import Probe
 from anyshift.models.backbones.zoo import create_backbone
 
 MIN_SPEED, BATCH_SIZE = 50, 8
+BUDGET = 180  # seconds
 
 
 def seconds(work: Callable[[], Any]) -> float:
@@ -45,6 +48,37 @@ def training(root: Path, runs: Path) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         words = "train", root / "blood" / "barcelona", "--out", runs / "timed", "--overwrite"
         return {name: command(*words, ANYSHIFT_CACHE=cache) for name in ("cold", "cached")}
+
+
+@contextmanager
+def every_core_filled() -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in os.sched_getaffinity(0):
+            spinner = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: 0"]))
+            stack.callback(spinner.kill)
+        yield
+
+
+def busy_machine(root: Path, runs: Path) -> dict[str, Any]:
+    """Train with field images on idle cores, on full ones, and on full ones with a budget."""
+    source, field = root / "blood" / "barcelona", root / "blood" / "bccd"
+
+    def run(name: str, *flags: Any) -> tuple[dict[str, Any], list[str]]:
+        out, answers = runs / name, runs / f"{name}.csv"
+        with tempfile.TemporaryDirectory() as cache:
+            words = "--out", out, "--overwrite", "--field", field, *flags
+            taken = command("train", source, *words, ANYSHIFT_CACHE=cache)
+            command("predict", out, field, "--out", answers, "--overwrite", ANYSHIFT_CACHE=cache)
+        with answers.open(encoding="utf-8-sig", newline="") as file:
+            labels = [row["label"] for row in csv.DictReader(file)]
+        return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}, labels
+
+    idle, idle_labels = run("idle")
+    with every_core_filled():
+        busy, busy_labels = run("busy")
+        budget, _ = run("budget", "--budget", f"{BUDGET}s")
+    same = sum(a == b for a, b in zip(idle_labels, busy_labels, strict=True))
+    return {"idle": idle, "busy": busy, "budget": budget, "labels": len(idle_labels), "same": same}
 
 
 def field_work(root: Path, runs: Path) -> dict[str, float]:
@@ -109,7 +143,7 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
 
 def main() -> None:
     given = parser(__doc__).parse_args()
-    for part in (training, field_work, fast_models, speeds):
+    for part in (training, busy_machine, field_work, fast_models, speeds):
         if part.__name__ not in stored("auto_time"):
             store(
                 "auto_time",

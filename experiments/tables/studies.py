@@ -105,10 +105,32 @@ def iai_draft() -> str:
 
 @shown
 def kinds_of_shift() -> str:
-    pacs = lines_of("iai-pacs") | lines_of("iai-components") | lines_of("iai-regularisers")
+    pacs = lines_of("iai-pacs")
     studies, rows = [pacs, lines_of("iai-dg-cifar"), lines_of("iai-b-cifar")], []
     for key, line in pacs.items():
-        if seeds(line) and key[0] not in ("L2GP", "L2D on ResNet-18", "and re-weighting"):
+        if seeds(line) and key[0] != "L2GP":
             lines = [study.get(key) for study in studies]
             rows.append([key[0], *(mean(x) if x and seeds(x) else "" for x in lines)])
     return table(["Method", "PACS, 64 px", "DG-CIFAR", "B-CIFAR"], rows)
+
+
+@shown
+def iai_parts() -> str:
+    lines = lines_of("iai-components") | lines_of("iai-regularisers")
+    titles = {
+        "ERM": "ERM",
+        "L2D on ResNet-18": "The style generator alone (L2D)",
+        "with branches": "With branches",
+        "and the cosine loss": "With the cosine loss too",
+        "IAI": "With re-weighting too (IAI)",
+        **{
+            measure: f"IAI with the {measure} for the cosine"
+            for measure in ("L1 distance", "L2 distance", "KL divergence")
+        },
+    }
+    rows = [
+        [title, mean(line, "", VALIDATION), mean(line), format_gain(line.cell().gain)]
+        for label, title in titles.items()
+        if seeds(line := lines[label, "none"])
+    ]
+    return table(["PACS, 64 px", "Validation", "Targets", "Gain"], rows)

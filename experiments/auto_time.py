@@ -59,26 +59,36 @@ def every_core_filled() -> Iterator[None]:
         yield
 
 
-def busy_machine(root: Path, runs: Path) -> dict[str, Any]:
-    """Train with field images on idle cores, on full ones, and on full ones with a budget."""
-    source, field = root / "blood" / "barcelona", root / "blood" / "bccd"
+def train_for_field(root: Path, out: Path, cache: str, *flags: Any) -> dict[str, Any]:
+    """Train on blood cells with another laboratory's images, and return the time and the plan."""
+    words = "--out", out, "--overwrite", "--field", root / "blood" / "bccd", *flags
+    taken = command("train", root / "blood" / "barcelona", *words, ANYSHIFT_CACHE=cache)
+    return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}
 
-    def run(name: str, *flags: Any) -> tuple[dict[str, Any], list[str]]:
+
+def busy_machine(root: Path, runs: Path) -> dict[str, Any]:
+    """Train on idle cores and on full ones, and count the field's labels that agree."""
+
+    def run(name: str) -> tuple[dict[str, Any], list[str]]:
         out, answers = runs / name, runs / f"{name}.csv"
         with tempfile.TemporaryDirectory() as cache:
-            words = "--out", out, "--overwrite", "--field", field, *flags
-            taken = command("train", source, *words, ANYSHIFT_CACHE=cache)
-            command("predict", out, field, "--out", answers, "--overwrite", ANYSHIFT_CACHE=cache)
+            found = train_for_field(root, out, cache)
+            words = out, root / "blood" / "bccd", "--out", answers, "--overwrite"
+            command("predict", *words, ANYSHIFT_CACHE=cache)
         with answers.open(encoding="utf-8-sig", newline="") as file:
-            labels = [row["label"] for row in csv.DictReader(file)]
-        return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}, labels
+            return found, [row["label"] for row in csv.DictReader(file)]
 
     idle, idle_labels = run("idle")
     with every_core_filled():
         busy, busy_labels = run("busy")
-        budget, _ = run("budget", "--budget", f"{BUDGET}s")
     same = sum(a == b for a, b in zip(idle_labels, busy_labels, strict=True))
-    return {"idle": idle, "busy": busy, "budget": budget, "labels": len(idle_labels), "same": same}
+    return {"idle": idle, "busy": busy, "labels": len(idle_labels), "same": same}
+
+
+def busy_budget(root: Path, runs: Path) -> dict[str, Any]:
+    """Train with a budget on full cores."""
+    with every_core_filled(), tempfile.TemporaryDirectory() as cache:
+        return train_for_field(root, runs / "budget", cache, "--budget", f"{BUDGET}s")
 
 
 def field_work(root: Path, runs: Path) -> dict[str, float]:
@@ -143,7 +153,7 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
 
 def main() -> None:
     given = parser(__doc__).parse_args()
-    for part in (training, busy_machine, field_work, fast_models, speeds):
+    for part in (training, busy_machine, busy_budget, field_work, fast_models, speeds):
         if part.__name__ not in stored("auto_time"):
             store(
                 "auto_time",

@@ -156,6 +156,28 @@ def test_a_budget_is_kept_when_the_machine_gets_busy(tmp_path, machine):
     assert len(training_split(model, tints(600)).training) == count
 
 
+def test_a_budget_keeps_time_for_the_fewest_field_images(tmp_path, machine, monkeypatch):
+    machine["seconds"], real = lambda: 0.5, planner.embed
+
+    def both_encoders(classifier, images, **options):
+        machine["now"] += len(images)
+        return real(classifier, images, **options)
+
+    monkeypatch.setattr(planner, "embed", both_encoders)
+    model = anyshift.train(tints(600), tmp_path, budget="2m", field=tints(90, seed=1))
+    assert 100 < machine["now"] <= 120
+    assert "To keep the budget, adapted to 48 of 90 field images." in model.info["auto"]["reasons"]
+
+
+def test_a_commands_start_counts_against_its_budget(tmp_path, machine, monkeypatch, command):
+    times = iter([0, 50])
+    monkeypatch.setattr("anyshift.core.stopwatch.monotonic", lambda: next(times))
+    data = write_folders(tints(600), tmp_path / "data")
+    assert command("train", data, "--out", tmp_path / "run", "--budget", "2m")[0] == 0
+    assert 50 < machine["now"] <= 70
+    assert budget.Clock(120).left == 120
+
+
 def test_a_short_budget_gives_up_the_costlier_encoder_unless_it_is_cached(
     tmp_path, machine, tiny_vit
 ):

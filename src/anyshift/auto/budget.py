@@ -12,6 +12,7 @@ import torch
 
 from anyshift.core.errors import UserError
 from anyshift.core.progress import duration, progress
+from anyshift.core.stopwatch import command_seconds
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +35,14 @@ def parse_budget(budget: Any) -> float:
 
 
 class Clock:
-    """Counts down a budget. Without one, `seconds` is infinite."""
+    """Counts down a budget. Without one, `seconds` is infinite.
+
+    A command's start-up counts too, since importing torch takes long on a busy machine.
+    """
 
     def __init__(self, seconds: float) -> None:
-        self.seconds, self.started = seconds, now()
+        self.seconds, self.started = seconds, now() - command_seconds()
+        self._reserved = 0.0, 0  # seconds, and the images that they are for
 
     @property
     def limited(self) -> bool:
@@ -51,15 +56,25 @@ class Clock:
     def left(self) -> float:
         return self.seconds - self.spent
 
+    def affords(self, seconds_each: float) -> float:
+        """Return how many more images fit into the time that is left, at this speed."""
+        seconds, images = self._reserved
+        return (self.left - max(images * seconds_each - seconds, 0)) / max(seconds_each, 1e-9)
+
     @contextmanager
-    def reserving(self, share: float) -> Iterator[None]:
-        """Within the block, this share of the time that is left is out of reach."""
+    def reserving(self, share: float, images: int = 0) -> Iterator[None]:
+        """Within the block, this share of the time that is left is out of reach.
+
+        If `images` that must be embedded afterwards will take longer, `affords` keeps that much.
+        """
         seconds = share * max(self.left, 0) if self.limited else 0
         self.seconds -= seconds
+        outer, self._reserved = self._reserved, (seconds, images)
         try:
             yield
         finally:
             self.seconds += seconds
+            self._reserved = outer
 
     @contextmanager
     def stopped(self) -> Iterator[None]:
@@ -84,7 +99,7 @@ class Pace:
     @property
     def affordable(self) -> float:
         """How many more images the time that is left would take."""
-        return self.clock.left / max(self.seconds_each, 1e-9)
+        return self.clock.affords(self.seconds_each)
 
     def steps(self, done: int, least: int, wanted: int) -> Iterator[slice]:
         """Yield the next slice of the work, from `done` to `wanted`, and to `least` at any cost."""

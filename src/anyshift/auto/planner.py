@@ -70,8 +70,9 @@ def train_auto(
 
 
 def _final_model(request: Request, images: ImageSet, field: Any) -> Model:
+    for_the_field = (0.0, 0) if field is None else (PLANNER.field_share, FEWEST_FIELD_IMAGES)
     with request.clock.reserving(PLANNER.closing_share):
-        with request.clock.reserving(0 if field is None else PLANNER.field_share):
+        with request.clock.reserving(*for_the_field):
             model = dataclasses.replace(_best_model(request, images), adapter="auto")
         return model if field is None else _adapt_to_field(request, model, field)
 

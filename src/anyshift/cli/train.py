@@ -6,6 +6,7 @@ from typer import Option
 
 from anyshift.cli.options import Bands, Device, Strict, TrainingSettings, with_manifest_flags
 from anyshift.cli.output import resumable
+from anyshift.core.stopwatch import timing_command
 
 
 @with_manifest_flags("data")
@@ -92,7 +93,7 @@ def train(
         "recipe": recipe,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    with resumable():
+    with resumable(), timing_command():
         anyshift.train(
             data[0] if len(data) == 1 else data,
             out,

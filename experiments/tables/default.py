@@ -87,3 +87,17 @@ def auto_seconds() -> str:
         ["Images a second: with `--min-speed 50`", speed["fast"]],
     ]
     return table(["What", "Measured"], rows)
+
+
+@shown
+def auto_when_busy() -> str:
+    found = stored("auto_time")
+    pair, budget = found["busy_machine"], found["busy_budget"]
+    rows = [
+        ["On idle cores", f"{pair['idle']['seconds']:.0f} s"],
+        ["On full cores", f"{pair['busy']['seconds']:.0f} s"],
+        ["The two plans", "the same" if pair["idle"]["plan"] == pair["busy"]["plan"] else "differ"],
+        ["Field images that get the same label from both", f"{pair['same']} of {pair['labels']}"],
+        ["On full cores with `--budget 3m`", f"{budget['seconds']:.0f} s"],
+    ]
+    return table(["`train --field` on blood cells", "Measured"], rows)

@@ -274,3 +274,16 @@ def test_a_time_that_was_far_too_low_is_announced_again(monkeypatch, caplog):
         "The other 624 images should take 1m02s.",
         "The other 560 images should take 9m20s.",
     ]
+
+
+@pytest.mark.parametrize(("seconds_each", "outer", "inner"), [(1, 52, 24), (2, 2, 2)])
+def test_an_inner_reserve_keeps_the_time_of_the_outer_ones_images(
+    monkeypatch, seconds_each, outer, inner
+):
+    monkeypatch.setattr(budget, "now", lambda: 0.0)
+    clock = budget.Clock(100)
+    with clock.reserving(0.2, images=48):
+        with clock.reserving(0.7):
+            assert clock.affords(seconds_each) == pytest.approx(inner)
+        assert clock.affords(seconds_each) == pytest.approx(outer)
+    assert clock.affords(seconds_each) == pytest.approx(100 / seconds_each)

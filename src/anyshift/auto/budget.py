@@ -66,10 +66,12 @@ class Clock:
         """Within the block, this share of the time that is left is out of reach.
 
         If `images` that must be embedded afterwards will take longer, `affords` keeps that much.
+        So it does within an inner block, whose share then counts towards those images too.
         """
         seconds = share * max(self.left, 0) if self.limited else 0
         self.seconds -= seconds
-        outer, self._reserved = self._reserved, (seconds, images)
+        outer = held, waiting = self._reserved
+        self._reserved = seconds + (held if waiting else 0), images + waiting
         try:
             yield
         finally:

@@ -20,6 +20,7 @@ study l2gp-ablations "${photos[@]}"
 study iai-pacs --seed 0
 study iai-components "${photos[@]}"
 study iai-regularisers "${photos[@]}"
+study $own/iai-distances.toml
 study l2gp-main "${photos[@]}"
 study $own/l2gp-recipe.toml --benchmark "100 epochs" --row ERM --row "L2GP, averaged"
 study $own/l2gp-recipe.toml --benchmark "8 epochs"

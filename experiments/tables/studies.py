@@ -79,18 +79,23 @@ def pacs_pairs() -> str:
 
 @shown
 def l2gp_recipe() -> str:
-    first, later = lines_of("weights"), lines_of("l2gp-recipe")
-    found = {
-        "ERM": (first, "ERM"),
-        "L2GP, summed over classes": (first, "L2GP"),
-        "L2GP, averaged over classes": (later, "L2GP, averaged"),
-    }
+    first, short, full = lines_of("weights"), lines_of("l2gp-recipe"), lines_of("l2gp-recipe", 1)
+    found = [
+        ("ERM", 8, first, "ERM"),
+        ("L2GP, summed over classes", 8, first, "L2GP"),
+        ("L2GP, averaged over classes", 8, short, "L2GP, averaged"),
+        ("ERM", 100, full, "ERM"),
+        ("L2GP, averaged over classes", 100, full, "L2GP, averaged"),
+    ]
     rows = []
-    for title, (lines, label) in found.items():
+    for title, epochs, lines, label in found:
         plain, adapted = lines[label, "none"], lines[label, "ttbn"]
-        second = f"{terms['ce2']:.2f}" if "ce2" in (terms := last_terms(plain)) else ""
-        rows.append([title, second, mean(plain, "", VALIDATION), mean(plain), mean(adapted)])
-    return table(["Method", "Second head's loss", "Validation", "Targets", "With TTBN"], rows)
+        if seeds(adapted):
+            second = f"{terms['ce2']:.2f}" if "ce2" in (terms := last_terms(plain)) else ""
+            scores = mean(plain, "", VALIDATION), mean(plain), mean(adapted)
+            rows.append([title, epochs, second, *scores])
+    header = ["Method", "Epochs", "Second head's loss", "Validation", "Targets", "With TTBN"]
+    return table(header, rows)
 
 
 @shown
@@ -116,21 +121,25 @@ def kinds_of_shift() -> str:
 
 @shown
 def iai_parts() -> str:
-    lines = lines_of("iai-components") | lines_of("iai-regularisers")
-    titles = {
-        "ERM": "ERM",
-        "L2D on ResNet-18": "The style generator alone (L2D)",
-        "with branches": "With branches",
-        "and the cosine loss": "With the cosine loss too",
-        "IAI": "With re-weighting too (IAI)",
+    parts, measures, heavy = map(lines_of, ("iai-components", "iai-regularisers", "iai-distances"))
+    found = {
+        "ERM": (parts, "ERM"),
+        "The style generator alone (L2D)": (parts, "L2D on ResNet-18"),
+        "With branches": (parts, "with branches"),
+        "With the cosine loss too": (parts, "and the cosine loss"),
+        "With re-weighting too (IAI)": (measures, "IAI"),
         **{
-            measure: f"IAI with the {measure} for the cosine"
+            f"IAI with the {measure}": (measures, measure)
             for measure in ("L1 distance", "L2 distance", "KL divergence")
+        },
+        **{
+            f"The {measure} at the cosine's weight": (heavy, measure)
+            for measure in ("L1 distance", "KL divergence")
         },
     }
     rows = [
         [title, mean(line, "", VALIDATION), mean(line), format_gain(line.cell().gain)]
-        for label, title in titles.items()
+        for title, (lines, label) in found.items()
         if seeds(line := lines[label, "none"])
     ]
     return table(["PACS, 64 px", "Validation", "Targets", "Gain"], rows)

@@ -30,7 +30,9 @@ class IAISettings(GeneratorSettings):
     beta1: float = Field(0.2, ge=0, description="β₁, the weight of L_CL")
     beta2: float = Field(0.2, ge=0, description="β₂, the weight of L_NLL")
     beta3: float = Field(1.0, ge=0, description="β₃, the weight of L_COS")
-    regulariser: Regulariser = Field("cosine", description="what L_COS measures")
+    regulariser: Regulariser = Field(
+        "cosine", description="what L_COS measures; for l1 or kl, divide β₃ by √channels"
+    )
     reweight: bool | None = Field(
         None, description="read z ⊙ z / w at inference; by default unless the last maps are 1 × 1"
     )

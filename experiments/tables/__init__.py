@@ -26,7 +26,7 @@ def stored(name: str) -> Any:
 
 def paired_gain(gaps: np.ndarray) -> str:
     """The mean of each image's gain in points, ± its 95% margin."""
-    return f"{gaps.mean():+.1f} ± {1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f}"
+    return f"{gaps.mean():+z.1f} ± {1.96 * gaps.std(ddof=1) / len(gaps) ** 0.5:.1f}"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], text: int = 1) -> str:

@@ -133,7 +133,7 @@ def claims() -> str:
             claim.words,
             f"{SCALES.get(claim.study, 'PACS photos, 64 px')}, {ours.clusters}",
             verdict(claimed, ours),
-            f"{100 * claimed:+.1f}",
+            f"{100 * claimed:+z.1f}",
             format_gain(ours),
         ]
         for claim, claimed, ours in measured()

@@ -125,9 +125,9 @@ def adapter_gains() -> str:
                     for skew in ("as it is", "60%", "90%")
                 ]
             )  # (skew, direction, balanced or plain)
-            means = (f"{x:+.1f}" for x in gains[..., 0].mean(1))
+            means = (f"{x:+z.1f}" for x in gains[..., 0].mean(1))
             losses = f"{(gains[..., 0] < -3).sum()} of {gains[..., 0].size}"
-            rows.append([label, feed, *means, losses, *(f"{x:+.1f}" for x in gains.min((0, 1)))])
+            rows.append([label, feed, *means, losses, *(f"{x:+z.1f}" for x in gains.min((0, 1)))])
     header = [
         "Model",
         "Fed as",

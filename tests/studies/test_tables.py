@@ -7,8 +7,8 @@ from anyshift.studies.aggregate import section_lines
 from anyshift.studies.formats import latex, markdown, write_tables
 from anyshift.studies.plan import RowPlan, SectionPlan, StudyPlan
 from anyshift.studies.results import TRAINING, VALIDATION, Results, Score
-from anyshift.studies.statistics import mean_and_spread
-from anyshift.studies.tables import ResultTable, plan_tables
+from anyshift.studies.statistics import Gain, mean_and_spread
+from anyshift.studies.tables import ResultTable, format_gain, plan_tables
 from tests.studies.small import column
 
 TARGETS = ("x", "y")
@@ -122,3 +122,8 @@ def test_a_gain_over_another_adapter_says_so():
     section.tests["s"]["ttbn"] = section.tests["s"]["none"]
     note = "These gains include the adapter's, as they are over erm with none: new with ttbn."
     assert note in plan_tables(plan, results)[0].notes
+
+
+def test_a_loss_that_rounds_to_zero_has_no_minus_sign():
+    assert format_gain(Gain(-0.0004, variance=0, clusters=1)) == "+0.0"
+    assert format_gain(Gain(-0.0006, variance=0, clusters=1)) == "-0.1"

@@ -202,8 +202,8 @@ def format_gain(gain: Gain | None) -> str:
     """Write a gain in percentage points, as `+1.2 [-0.3, +2.7]`."""
     if gain is None:
         return ""
-    bounds = ", ".join(f"{100 * bound:+.1f}" for bound in gain.interval or ())
-    return f"{100 * gain.value:+.1f}" + (f" [{bounds}]" if bounds else "")
+    bounds = ", ".join(f"{100 * bound:+z.1f}" for bound in gain.interval or ())
+    return f"{100 * gain.value:+z.1f}" + (f" [{bounds}]" if bounds else "")
 
 
 def _table(title: str, columns: Columns, notes: list[str], labels: int = 2) -> ResultTable:

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyshift import cli
-from anyshift.methods import METHODS, Backbone, Batch, Group, Progress, Task, Update
+from anyshift.methods import METHODS, Backbone, Batch, Group, Progress, Source, Task, Update
 from anyshift.methods.common.style_losses import (
     club,
     conditional_mmd,
@@ -22,7 +22,7 @@ from anyshift.methods.common.style_losses import (
     supervised_contrastive,
 )
 from anyshift.methods.iai import IAI, IAISettings, branch_similarity
-from anyshift.models.architectures.base import ARCHITECTURES
+from anyshift.models.architectures.base import ARCHITECTURES, Classifier
 from anyshift.models.architectures.branched import BranchedClassifier
 
 STUDIES = Path(__file__).with_name("studies")
@@ -44,18 +44,25 @@ class RandomBranches(IAI):
 
 
 @ARCHITECTURES.register
-class EmbeddedBranches(BranchedClassifier):
-    """The head reads L2D's embedding of the concatenated branches."""
+class EmbeddedBranches(Classifier):
+    """The head reads L2D's embedding of the concatenated branches.
+
+    This is no `BranchedClassifier`, whose features studies and reports split by branch.
+    """
 
     name = "embedded-branches"
+    branch_features = BranchedClassifier.branch_features
 
-    def __init__(self, backbone: Backbone, classes: int, **options: int) -> None:
-        super().__init__(backbone, classes, **options)
-        self.mu = nn.Sequential(nn.Linear(self.head.in_features, backbone.width), nn.LeakyReLU())
-        self.head = nn.Linear(backbone.width, classes)
+    def __init__(self, backbone: Backbone, classes: int, branches: int, shared: int) -> None:
+        super().__init__(backbone, classes, branches=branches, shared=shared)
+        self.shared = shared
+        self.copies = BranchedClassifier(backbone, classes, branches, shared, False).copies
+        self.mu = nn.Sequential(
+            nn.Linear(branches * backbone.width, backbone.width), nn.LeakyReLU()
+        )
 
     def features(self, x: Tensor) -> Tensor:
-        return self.mu(super().features(x))
+        return self.mu(self.branch_features(x).flatten(1))
 
 
 @METHODS.register
@@ -66,8 +73,8 @@ class Embedded(IAI):
 
     def __init__(self, backbone: Backbone, task: Task, settings: IAISettings) -> None:
         super().__init__(backbone, task, settings)
-        options = self.network.options | {"reweight": False}
-        self.network = EmbeddedBranches(backbone, task.classes, **options)
+        shared = self.network.shared
+        self.network = EmbeddedBranches(backbone, task.classes, settings.branches, shared)
         width = backbone.width
         self.q_log_var = nn.Sequential(nn.Linear(settings.branches * width, width), nn.ReLU())
 
@@ -92,6 +99,9 @@ class Embedded(IAI):
         _, z, z_new, mu, log_var = self.embed(x, self.generator(x, net.backbone, random=False))
         mi, mmd = club(mu, log_var, z_new), conditional_mmd(z, z_new, y, self.task.classes)
         yield Update([(s.club * mi + s.alpha * mmd, "generator")], {"club": mi, "mmd": mmd})
+
+    def classifier(self, source: Source) -> Classifier:
+        return self.network
 
     def embed(self, x: Tensor, x_new: Tensor) -> tuple[Tensor, ...]:
         branches = self.network.branch_features(torch.cat([x, x_new]))

@@ -18,6 +18,7 @@ from anyshift.studies.protocols import KeyIndex, scoring_protocol
 from anyshift.studies.results import read_results
 from anyshift.studies.spec import read_study
 from anyshift.studies.tables import study_tables
+from tests.studies.small import write_study
 
 FOLDER = Path(__file__).parents[2] / "experiments" / "studies"
 RESULTS = read_results(FOLDER)
@@ -124,3 +125,12 @@ def test_the_committed_results_give_the_committed_tables(tmp_path):
     assert sorted(path.name for path in tmp_path.glob("tables/*")) == names
     for name in names:
         assert rounded(tmp_path / "tables" / name) == rounded(FOLDER / "tables" / name), name
+
+
+@pytest.mark.parametrize("method", ["iai-random-branches", "iai-embedded"])
+def test_a_method_of_iais_draft_is_trained_and_scored(method, draft_methods, root, tmp_path):
+    file = write_study(tmp_path / "draft.toml", rows=[method])
+    study(file, tmp_path, data=root, workers=1)
+    results = read_results(tmp_path)
+    assert not results.errors
+    assert len(results.scores) == 3  # source validation and two targets

@@ -15,6 +15,7 @@ from tables.studies import lines_of, mean
 NOISE = 0.02  # a difference from one seed that is smaller than this has no direction
 SCALES = {
     "side-by-side": "PACS photos, 112 px",
+    "l2gp-recipe": "PACS photos, 112 px, 100 epochs",
     "iai-dg-cifar": "DG-CIFAR",
     "iai-b-cifar": "B-CIFAR",
 }
@@ -26,12 +27,20 @@ class Claim(NamedTuple):
     paper: str  # the set of published figures
     better: str  # a row, with `/adapter` unless that is `none`
     worse: str
+    section: int = 0  # which of the study's benchmarks holds our figures
 
 
 CLAIMS = [
     Claim("TTBN improves ERM", "side-by-side", "l2gp-pacs", "ERM/ttbn", "ERM"),
     Claim("L2GP beats ERM", "side-by-side", "l2gp-pacs", "L2GP", "ERM"),
     Claim("L2GP beats ERM, both with TTBN", "side-by-side", "l2gp-pacs", "L2GP/ttbn", "ERM/ttbn"),
+    *(
+        Claim(words, "l2gp-recipe", "l2gp-pacs", f"L2GP, averaged{adapter}", f"ERM{adapter}", 1)
+        for words, adapter in (
+            ("Under its recipe, L2GP beats ERM", ""),
+            ("Under its recipe, L2GP beats ERM, both with TTBN", "/ttbn"),
+        )
+    ),
     Claim(
         "EFDMix beats ERM, both with TTBN", "side-by-side", "l2gp-pacs", "EFDMix/ttbn", "ERM/ttbn"
     ),
@@ -90,7 +99,9 @@ def _key(name: str) -> tuple[str, str]:
 
 
 def published(paper: str, name: str) -> float:
+    """Return a paper's figure. What follows a comma in a row's label names our reading of it."""
     row, adapter = _key(name)
+    row = row.partition(",")[0]
     return float(read_published(paper).row(row)[adapter]["test"].split()[0])
 
 
@@ -120,7 +131,7 @@ def measured() -> list[tuple[Claim, float, Gain | None]]:
     """Return each claim with its published difference, and ours if its runs were made."""
     found = []
     for claim in CLAIMS:
-        lines, names = lines_of(claim.study), (claim.better, claim.worse)
+        lines, names = lines_of(claim.study, claim.section), (claim.better, claim.worse)
         claimed = (published(claim.paper, names[0]) - published(claim.paper, names[1])) / 100
         found.append((claim, claimed, difference(*(lines[_key(name)] for name in names))))
     return found
@@ -131,7 +142,8 @@ def claims() -> str:
     rows = [
         [
             claim.words,
-            f"{SCALES.get(claim.study, 'PACS photos, 64 px')}, {ours.clusters}",
+            SCALES.get(claim.study, "PACS photos, 64 px"),
+            ours.clusters,
             verdict(claimed, ours),
             f"{100 * claimed:+z.1f}",
             format_gain(ours),
@@ -139,7 +151,7 @@ def claims() -> str:
         for claim, claimed, ours in measured()
         if ours
     ]
-    return table(["Claim", "Our scale and seeds", "Verdict", "Published", "Ours"], rows, text=3)
+    return table(["Claim", "Our scale", "Seeds", "Verdict", "Published", "Ours"], rows, text=4)
 
 
 @shown

@@ -55,7 +55,7 @@ def draw_claims(axes: Axes, found: dict[str, list[float]]) -> None:
     for place, (_, _, *interval) in enumerate(rows):
         axes.plot(interval, [place] * len(interval), color="#0072b2")
     axes.set(xlabel="Difference in accuracy (points)", ylim=(len(rows) - 0.5, -0.5))
-    axes.legend(frameon=False, loc="lower right")
+    axes.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
 
 
 PLOTS: dict[Callable[[], Any], Callable[[Axes, Any], None]] = {

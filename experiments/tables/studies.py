@@ -66,6 +66,11 @@ def pacs_64() -> str:
 
 
 @shown
+def office_64() -> str:
+    return _with_ttbn(lines_of("l2gp-main", 1), source="amazon")
+
+
+@shown
 def pacs_pairs() -> str:
     lines, sources = lines_of("l2gp-main"), ("photo", "art_painting", "cartoon", "sketch", "")
     rows = [
@@ -84,6 +89,7 @@ def l2gp_recipe() -> str:
         ("ERM", 8, first, "ERM"),
         ("L2GP, summed over classes", 8, first, "L2GP"),
         ("L2GP, averaged over classes", 8, short, "L2GP, averaged"),
+        ("The same with α = 10", 8, short, "L2GP, alpha 10"),
         ("ERM", 100, full, "ERM"),
         ("L2GP, averaged over classes", 100, full, "L2GP, averaged"),
     ]

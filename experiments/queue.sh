@@ -29,6 +29,7 @@ study l2gp-main --benchmark pacs "${core[@]}" --seed 0
 study extra-methods --benchmark pacs --seed 0
 study l2gp-main --benchmark office10 --source amazon --seed 0 \
   "${core[@]}" --row EFDMix --row L2GP+EFDMix --row L2D
+study $own/l2gp-efdmix.toml
 study $own/causes.toml --seed 0
 
 for alpha in 0.1 1 10; do

@@ -71,6 +71,17 @@ def office_64() -> str:
 
 
 @shown
+def office_longer() -> str:
+    lines = lines_of("l2gp-efdmix")
+    rows = [
+        [label, mean(line, "", VALIDATION), mean(line), mean(lines[label, "ttbn"])]
+        for (label, adapter), line in lines.items()
+        if adapter == "none"
+    ]
+    return table(["Method", "Validation", "Targets", "With TTBN"], rows)
+
+
+@shown
 def pacs_pairs() -> str:
     lines, sources = lines_of("l2gp-main"), ("photo", "art_painting", "cartoon", "sketch", "")
     rows = [

@@ -13,6 +13,7 @@ six=(--row ERM --row L2D --row IAI --row LfF --row LDR --row UBNet)
 study side-by-side --benchmark pacs "${core[@]}" --row EFDMix
 study side-by-side --seed 0
 study iai-dg-cifar "${six[@]}" --seed 0
+study $own/l2gp-dg-cifar.toml
 study iai-b-cifar "${six[@]}" --seed 0
 python experiments/iai_draft.py "$data"
 

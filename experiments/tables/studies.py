@@ -66,6 +66,11 @@ def pacs_64() -> str:
 
 
 @shown
+def l2gp_corruptions() -> str:
+    return _with_ttbn(lines_of("l2gp-dg-cifar"))
+
+
+@shown
 def office_64() -> str:
     return _with_ttbn(lines_of("l2gp-main", 1), source="amazon")
 

@@ -34,12 +34,21 @@ CLAIMS = [
     Claim("TTBN improves ERM", "side-by-side", "l2gp-pacs", "ERM/ttbn", "ERM"),
     Claim("L2GP beats ERM", "side-by-side", "l2gp-pacs", "L2GP", "ERM"),
     Claim("L2GP beats ERM, both with TTBN", "side-by-side", "l2gp-pacs", "L2GP/ttbn", "ERM/ttbn"),
-    *(
-        Claim(words, "l2gp-recipe", "l2gp-pacs", f"L2GP, averaged{adapter}", f"ERM{adapter}", 1)
-        for words, adapter in (
-            ("Under its recipe, L2GP beats ERM", ""),
-            ("Under its recipe, L2GP beats ERM, both with TTBN", "/ttbn"),
-        )
+    Claim(
+        "Under its recipe, L2GP beats ERM",
+        "l2gp-recipe",
+        "l2gp-pacs",
+        "L2GP, averaged",
+        "ERM",
+        section=1,
+    ),
+    Claim(
+        "Under its recipe, L2GP beats ERM, both with TTBN",
+        "l2gp-recipe",
+        "l2gp-pacs",
+        "L2GP, averaged/ttbn",
+        "ERM/ttbn",
+        section=1,
     ),
     Claim(
         "EFDMix beats ERM, both with TTBN", "side-by-side", "l2gp-pacs", "EFDMix/ttbn", "ERM/ttbn"

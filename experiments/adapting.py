@@ -19,7 +19,7 @@ from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
 from anyshift.data.sampling import content_order
 from anyshift.evaluation.metrics import balanced_accuracy
-from anyshift.inference.predictor import Predictor
+from anyshift.model.predictor import Predictor
 from anyshift.transforms.streams import stream_order
 
 PACS = [Direction("pacs", "photo", target) for target in ("art_painting", "cartoon", "sketch")]

@@ -22,11 +22,11 @@ from speed import in_turns
 import anyshift
 from anyshift.auto.constants import SIGLIP
 from anyshift.data import Decoding
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.field.choose import Chooser
 from anyshift.field.refit import FieldSpace
-from anyshift.inference.predictor import Predictor
-from anyshift.models.architectures.probe import Probe
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.model.predictor import Predictor
 
 MIN_SPEED, BATCH_SIZE = 50, 8
 BUDGET = 180  # seconds

@@ -17,7 +17,7 @@ from anyshift.datasets import BENCHMARKS
 from anyshift.evaluation.metrics import true_labels
 from anyshift.field.estimate import observe
 from anyshift.field.label_free import Evidence
-from anyshift.inference.model import open_predictor
+from anyshift.model.model import open_predictor
 from anyshift.training.calibrating import calibrated
 from anyshift.training.source import training_split
 

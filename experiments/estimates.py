@@ -18,7 +18,6 @@ import numpy as np
 
 from anyshift.core.files import read_json, write_text
 from anyshift.core.seeds import derive_seed
-from anyshift.embeddings.neighbours import nearest, unit
 from anyshift.field.label_free import (
     CONSTANTS,
     FEWEST_IMAGES,
@@ -31,6 +30,7 @@ from anyshift.field.label_free import (
     noise,
     signals,
 )
+from anyshift.heads.neighbours import nearest, unit
 
 if TYPE_CHECKING:
     from estimate_pairs import Pair

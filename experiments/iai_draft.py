@@ -14,6 +14,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyshift import cli
+from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
+from anyshift.encoders.architectures.branched import BranchedClassifier
 from anyshift.methods import METHODS, Backbone, Batch, Group, Progress, Source, Task, Update
 from anyshift.methods.common.style_losses import (
     club,
@@ -22,8 +24,6 @@ from anyshift.methods.common.style_losses import (
     supervised_contrastive,
 )
 from anyshift.methods.iai import IAI, IAISettings, branch_similarity
-from anyshift.models.architectures.base import ARCHITECTURES, Classifier
-from anyshift.models.architectures.branched import BranchedClassifier
 
 STUDIES = Path(__file__).with_name("studies")
 

@@ -22,10 +22,10 @@ from anyshift.field.adapt import as_it_predicts
 from anyshift.field.guarantees import Field, fit_rule
 from anyshift.field.samples import Labels
 from anyshift.field.update import updated_model
-from anyshift.inference.predictor import Outputs, Predictor
 from anyshift.labelling.session import Session
 from anyshift.labelling.sheet import Sheet
-from anyshift.models.memory import image_ids
+from anyshift.model.memory import image_ids
+from anyshift.model.predictor import Outputs, Predictor
 
 SEEDS, ROUNDS = range(5), (20, 10, 10, 10, 25, 25)
 DRAWS, SAMPLE = 200, 100

@@ -20,7 +20,7 @@ from speed import RESULTS, in_turns
 import anyshift
 from anyshift.core.files import write_json
 from anyshift.data import decode
-from anyshift.embeddings.encoder import FrozenEncoder
+from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.studies.provenance import provenance
 
 ROUNDS = 36  # so that the stream's adapter has fitted once

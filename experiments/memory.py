@@ -21,9 +21,9 @@ from speed_steps import new_loop, take_steps
 import anyshift
 from anyshift.core.files import read_json, write_json
 from anyshift.data import Decoding
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, create_backbone
 from anyshift.methods import METHODS
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, create_backbone
 from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "memory.json"

@@ -14,7 +14,7 @@ import anyshift
 from anyshift.core.files import read_json, write_json
 from anyshift.data import ImageSet
 from anyshift.data.stores import batches
-from anyshift.models.devices import pick_device, place
+from anyshift.encoders.devices import pick_device, place
 from anyshift.studies.aggregate import read_runs
 from anyshift.studies.provenance import provenance
 

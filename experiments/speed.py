@@ -27,10 +27,10 @@ import anyshift
 from anyshift.adapters import create_adapter
 from anyshift.core.files import read_json, write_json
 from anyshift.data import Decoding, load_images
-from anyshift.embeddings.encoder import FrozenEncoder
-from anyshift.models.architectures.base import to_images
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, create_backbone
-from anyshift.models.devices import pick_device, place
+from anyshift.encoders.architectures.base import to_images
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, create_backbone
+from anyshift.encoders.devices import pick_device, place
+from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results"

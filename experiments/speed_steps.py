@@ -8,10 +8,10 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from anyshift.data import Decoding, load_images
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, create_backbone
+from anyshift.encoders.devices import place
 from anyshift.methods import Task
 from anyshift.methods.learner import Learner
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, create_backbone
-from anyshift.models.devices import place
 from anyshift.training.feed import Feed
 from anyshift.training.loop import Loop
 from anyshift.training.run_folder import RunFolder

@@ -4,9 +4,9 @@ import torch
 from PIL import Image
 from torch import nn
 
+from anyshift.encoders.backbones.base import Backbone, BackboneSpec, Stage
 from anyshift.methods import Batch, Progress, Task
 from anyshift.methods.learner import Learner
-from anyshift.models.backbones.base import Backbone, BackboneSpec, Stage
 from anyshift.training.optimizers import Optimizers
 from anyshift.training.settings import parse_settings, resolve
 from anyshift.training.team import Team

@@ -22,37 +22,37 @@ if TYPE_CHECKING:
     from anyshift.field.estimate import Estimate, estimate
     from anyshift.field.update import update
     from anyshift.field.wrap import wrap
-    from anyshift.inference.model import Model, load
-    from anyshift.inference.predict import embed, predict
-    from anyshift.inference.results import Embeddings, Prediction, Predictions
     from anyshift.labelling.label import label
+    from anyshift.model.model import Model, load
+    from anyshift.model.predict import embed, predict
+    from anyshift.model.results import Embeddings, Prediction, Predictions
     from anyshift.report import write_report
     from anyshift.serving.serve import serve
     from anyshift.studies import study
 
 # Imported on first use, so that `anyshift --help` does not wait for torch.
 _HOMES = {
-    "Embeddings": "inference.results",
+    "Embeddings": "model.results",
     "Estimate": "field.estimate",
     "Evaluation": "evaluation.evaluate",
     "Export": "exporting.export",
     "Manifest": "data",
-    "Model": "inference.model",
-    "Prediction": "inference.results",
-    "Predictions": "inference.results",
+    "Model": "model.model",
+    "Prediction": "model.results",
+    "Predictions": "model.results",
     "adapt": "field.adapt",
     "calibrate": "field.calibrate",
     "demo": "demos",
     "distill": "auto.distill",
-    "embed": "inference.predict",
+    "embed": "model.predict",
     "estimate": "field.estimate",
     "evaluate": "evaluation.evaluate",
     "export": "exporting.export",
     "fetch": "datasets",
     "inspect": "data",
     "label": "labelling.label",
-    "load": "inference.model",
-    "predict": "inference.predict",
+    "load": "model.model",
+    "predict": "model.predict",
     "serve": "serving.serve",
     "study": "studies",
     "train": "auto.entry",

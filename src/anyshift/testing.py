@@ -20,13 +20,13 @@ from torch import Tensor
 from anyshift.adapters import Adapter, create_adapter
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import evaluating
+from anyshift.encoders.backbones.zoo import SCRATCH, create_backbone
+from anyshift.encoders.tensors import read_tensors, write_tensors
 from anyshift.evaluation.evaluate import evaluate
-from anyshift.inference.model import Model
-from anyshift.inference.predict import predict
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import evaluating
-from anyshift.models.backbones.zoo import SCRATCH, create_backbone
-from anyshift.models.tensors import read_tensors, write_tensors
+from anyshift.model.model import Model
+from anyshift.model.predict import predict
 from anyshift.training.interrupts import Interrupted
 from anyshift.training.loop import Loop
 from anyshift.training.train import train

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 from tests.tiny import CLASSES, tiny_backbone, tiny_batch
 
 

@@ -4,9 +4,9 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, Stage
-from anyshift.models.reference import Reference
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, Stage
+from anyshift.model.reference import Reference
 from tests.tiny import tiny_backbone
 
 CLASSES = 4

@@ -3,7 +3,7 @@ import torch
 
 from anyshift.adapters import create_adapter
 from anyshift.adapters.auto.advice import Findings
-from anyshift.models.tensors import read_tensors, write_tensors
+from anyshift.encoders.tensors import read_tensors, write_tensors
 from tests.adapters.scenes import colour_reader, colours, labels, patch_reader, patches
 
 SCENES = {

@@ -10,9 +10,9 @@ from torch import nn
 
 from anyshift.adapters import ADAPTERS, Adapter, create_adapter
 from anyshift.core.errors import UserError
-from anyshift.models.architectures.base import ARCHITECTURES, Classifier
-from anyshift.models.backbones.base import Backbone, Stage
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
+from anyshift.encoders.backbones.base import Backbone, Stage
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.testing import check_adapter, check_on
 from tests.tiny import tiny_backbone, tiny_batch
 

@@ -7,9 +7,9 @@ from anyshift.adapters.auto.batch_norm import Depth, FieldStatistics, choose_dep
 from anyshift.adapters.auto.tilt import CONSTANTS, Source, measure_tilt
 from anyshift.adapters.common.memory import reservoir_sample
 from anyshift.adapters.common.norms import read_statistics
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.zoo import SCRATCH, create_backbone
-from anyshift.models.reference import Reference
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.zoo import SCRATCH, create_backbone
+from anyshift.model.reference import Reference
 from tests.adapters.scenes import labels, patch_reader, patches
 
 HEAD = torch.eye(4, 21)

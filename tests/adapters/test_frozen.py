@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from anyshift.adapters import create_adapter
 from anyshift.core.errors import UserError
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.backbones.base import batch_norms
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 
 from anyshift.adapters import ADAPTERS, create_adapter
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.backbones.base import batch_norms
 
 
 def in_train_mode(classifier):

@@ -7,7 +7,7 @@ from torch.distributions import Categorical
 from torch.testing import assert_close
 
 from anyshift.adapters import create_adapter
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.backbones.base import batch_norms
 from tests.tiny import changed, weights
 
 

@@ -9,7 +9,7 @@ import anyshift
 from anyshift import UserError
 from anyshift.auto import budget, entry, frozen, planner
 from anyshift.data import ImageSet
-from anyshift.models.backbones import hub
+from anyshift.encoders.backbones import hub
 from anyshift.testing import stripes
 from anyshift.training.interrupts import Interrupted
 from anyshift.training.loop import Loop

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from anyshift.data import clear_cache, list_cache
-from anyshift.embeddings.embed import embed
-from anyshift.models.architectures.probe import Probe
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.encoders.embed import embed
 from anyshift.testing import stripes
 from tests.tiny import tiny_backbone
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
-from anyshift.embeddings.heads import ANCHORED_PENALTIES, choose_penalty, fit_head, trusted_anchors
+from anyshift.heads.fitting import ANCHORED_PENALTIES, choose_penalty, fit_head, trusted_anchors
 
 TEXTS = 20 * torch.eye(4, 12)
 

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import anyshift
-from anyshift.embeddings.encoder import FrozenEncoder
-from anyshift.embeddings.int8 import Int8Linear, int8_works
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.int8 import Int8Linear, int8_works
 from anyshift.testing import stripes
 
 pytestmark = pytest.mark.skipif(not int8_works(), reason="needs oneDNN's 8-bit products")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import anyshift
-from anyshift.embeddings.novelty import Novelty
+from anyshift.heads.novelty import Novelty
 from tests.planning import tints
 from tests.sites import fill, read_rows, tint_run, write_site  # noqa: F401
 

@@ -6,9 +6,9 @@ from torch.nn import functional as F
 from anyshift.adapters import ADAPTERS, Adapter
 from anyshift.core.errors import UserError
 from anyshift.data import Decoding, ImageSet
+from anyshift.encoders.architectures.base import Classifier
 from anyshift.evaluation.evaluate import evaluate
-from anyshift.inference.model import Model
-from anyshift.models.architectures.base import Classifier
+from anyshift.model.model import Model
 from anyshift.testing import stripes
 from anyshift.transforms.streams import ORDERS
 from tests.tiny import tiny_backbone

@@ -7,8 +7,6 @@ import pytest
 
 import anyshift
 from anyshift.core.files import read_json
-from anyshift.embeddings import neighbours as module
-from anyshift.embeddings.neighbours import SourceNeighbours
 from anyshift.field.label_free import (
     CONSTANTS,
     Constants,
@@ -18,7 +16,9 @@ from anyshift.field.label_free import (
     judge,
     signals,
 )
-from anyshift.models.storage import CARD, REFERENCE
+from anyshift.heads import neighbours as module
+from anyshift.heads.neighbours import SourceNeighbours
+from anyshift.model.storage import CARD, REFERENCE
 from anyshift.testing import stripes
 from anyshift.training.calibrating import calibrated
 from experiments import estimates

@@ -8,7 +8,7 @@ import torch
 
 import anyshift
 from anyshift.adapters import ADAPTERS
-from anyshift.inference.predictor import Outputs
+from anyshift.model.predictor import Outputs
 
 
 def test_the_temperature_changes_confidences_and_no_label(stripes_run, stripes_folder):

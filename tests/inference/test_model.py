@@ -13,13 +13,13 @@ from PIL import Image
 
 import anyshift
 from anyshift.adapters import ADAPTERS
-from anyshift.embeddings import encoder
-from anyshift.embeddings.int8 import int8_works
-from anyshift.embeddings.novelty import Novelty
-from anyshift.inference import model as module
-from anyshift.inference.model import open_predictor
-from anyshift.models import tensors
-from anyshift.models.backbones.base import Backbone
+from anyshift.encoders import frozen as encoder
+from anyshift.encoders import tensors
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.int8 import int8_works
+from anyshift.heads.novelty import Novelty
+from anyshift.model import model as module
+from anyshift.model.model import open_predictor
 from anyshift.serving.streams import Streams
 from tests.serving.models import NAMES, answers, noise, tiny_model, tiny_vit
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from anyshift.encoders.backbones.base import evaluating
 from anyshift.methods import Batch, Progress
-from anyshift.models.backbones.base import evaluating
 from tests.tiny import MIDWAY, take_step, tiny_batch, tiny_learner, weights
 
 

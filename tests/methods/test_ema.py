@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from anyshift.encoders.tensors import snapshot
 from anyshift.methods import Progress
-from anyshift.models.tensors import snapshot
 from tests.tiny import take_step, tiny_batch, tiny_learner
 
 

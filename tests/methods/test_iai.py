@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import anyshift
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.methods.iai import branch_similarity, per_branch
-from anyshift.models.backbones.zoo import create_backbone
 from anyshift.testing import stripes
 from anyshift.training.settings import parse_settings, resolve
 from tests.tiny import MIDWAY, QUICK, take_step, tiny_batch, tiny_learner

@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.methods import Progress
-from anyshift.models.backbones.zoo import create_backbone
 from tests.tiny import first_update, take_step, tiny_backbone, tiny_batch, tiny_learner
 
 PAPER = {"l2gp.max_rise": 0, "l2gp.warmup": 0, "l2gp.reduction": "sum"}

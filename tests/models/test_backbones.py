@@ -7,11 +7,11 @@ from safetensors.torch import save_file
 from torch import nn
 
 from anyshift import UserError
-from anyshift.models.backbones.base import Needs, batch_norms
-from anyshift.models.backbones.recalibrate import recalibrate_norms
-from anyshift.models.backbones.rescale import rescale_kernels
-from anyshift.models.backbones.zoo import create_backbone, describe, rebuild_backbone
-from anyshift.models.devices import place
+from anyshift.encoders.backbones.base import Needs, batch_norms
+from anyshift.encoders.backbones.recalibrate import recalibrate_norms
+from anyshift.encoders.backbones.rescale import rescale_kernels
+from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.devices import place
 from anyshift.training.diversity import filter_diversity
 
 

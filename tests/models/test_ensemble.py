@@ -4,11 +4,11 @@ import torch
 
 import anyshift
 from anyshift.data import Decoding
-from anyshift.embeddings.embed import embed
+from anyshift.encoders.architectures.concatenated import Concatenated
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.encoders.embed import embed
 from anyshift.exporting.graph import Runtime
-from anyshift.models.architectures.concatenated import Concatenated
-from anyshift.models.architectures.probe import Probe
-from anyshift.models.backbones.zoo import create_backbone
 from anyshift.testing import stripes
 
 
@@ -23,7 +23,7 @@ def test_encoders_side_by_side_reopen_export_and_share_their_cache(
     anyshift.Model(classifier, ("a", "b", "c"), Decoding(size=32)).save(tmp_path)
 
     exported = Runtime(anyshift.export(tmp_path, tmp_path / "model.onnx").path)
-    monkeypatch.setattr("anyshift.embeddings.encoder.FrozenEncoder.encode", None)
+    monkeypatch.setattr("anyshift.encoders.frozen.FrozenEncoder.encode", None)
     model = anyshift.load(tmp_path)
     assert model.embed(images) == pytest.approx(expected.numpy(), abs=1e-6)
     monkeypatch.setattr(type(images), "pixels", None)  # now they need not even be read

@@ -11,11 +11,11 @@ from PIL import Image
 import anyshift
 from anyshift import UserError
 from anyshift.data import Decoding
-from anyshift.embeddings.text import PROMPTS, reads_text, spoken, text_head
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones import hub
-from anyshift.models.backbones.hub_encoders import OPTIONS, read_preprocessing
-from anyshift.models.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones import hub
+from anyshift.encoders.backbones.hub_encoders import OPTIONS, read_preprocessing
+from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.text import PROMPTS, reads_text, spoken, text_head
 from tests.encoders import WORDS, save_encoder
 
 

@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import save_file
 
 from anyshift import UserError
-from anyshift.embeddings.text import reads_text, text_head
-from anyshift.models.backbones import hub
-from anyshift.models.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.backbones import hub
+from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.text import reads_text, text_head
 from tests.encoders import save_encoder
 from tests.fake_hub import fake_hub  # noqa: F401
 

@@ -8,10 +8,10 @@ import pytest
 from huggingface_hub import ModelCard
 
 import anyshift
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.zoo import create_backbone
-from anyshift.models.model_card import model_card
-from anyshift.models.rule import Rule
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.heads.rule import Rule
+from anyshift.model.model_card import model_card
 from tests.fake_hub import fake_hub  # noqa: F401
 from tests.serving.models import tiny_model
 from tests.tiny import QUICK

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from anyshift.models.backbones import cpu_conv
-from anyshift.models.backbones.winograd import winograd_conv
-from anyshift.models.devices import place
+from anyshift.encoders.backbones import cpu_conv
+from anyshift.encoders.backbones.winograd import winograd_conv
+from anyshift.encoders.devices import place
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (2, 2), (3, 7), (4, 4), (7, 7), (14, 9), (28, 28)])

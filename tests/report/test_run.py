@@ -16,10 +16,10 @@ from anyshift import UserError
 from anyshift.adapters import Adapter
 from anyshift.cli.report import report
 from anyshift.data import ImageSet, load_images
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.evaluation.metrics import exact_interval
-from anyshift.inference.predictor import Predictor
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.model.predictor import Predictor
 from anyshift.report import write_report
 from anyshift.report.curves import all_curves
 from anyshift.report.scoring import Scoring, score_set

@@ -5,10 +5,10 @@ from torch import nn
 
 from anyshift.adapters import ADAPTERS
 from anyshift.data import ImageSet
-from anyshift.inference.predictor import Predictor
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.architectures.branched import BranchedClassifier
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.architectures.branched import BranchedClassifier
+from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.model.predictor import Predictor
 from anyshift.report.saliency import explain_answers, occlusion_map
 from tests.tiny import SIZE, tiny_backbone
 

@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 
 from anyshift.data import Decoding
-from anyshift.inference.model import Model
-from anyshift.models.architectures.base import ARCHITECTURES
-from anyshift.models.backbones.base import Backbone, BackboneSpec, Stage
-from anyshift.models.backbones.hub_vits import build_vit
-from anyshift.models.reference import Reference
+from anyshift.encoders.architectures.base import ARCHITECTURES
+from anyshift.encoders.backbones.base import Backbone, BackboneSpec, Stage
+from anyshift.encoders.backbones.hub_vits import build_vit
+from anyshift.model.model import Model
+from anyshift.model.reference import Reference
 from tests.tiny import SIZE, tiny_backbone
 
 NAMES = ("<b>cat</b>", "dög", "[red]犬")

@@ -13,9 +13,9 @@ import anyshift
 from anyshift import AnyshiftError, UserError
 from anyshift.adapters import create_adapter
 from anyshift.data import ImageSet
+from anyshift.encoders.architectures.base import ARCHITECTURES
+from anyshift.encoders.backbones.base import Backbone, Stage
 from anyshift.exporting import graph
-from anyshift.models.architectures.base import ARCHITECTURES
-from anyshift.models.backbones.base import Backbone, Stage
 from tests.serving.models import NAMES, answers, noise, tiny_model, tiny_vit
 from tests.tiny import tiny_backbone
 

@@ -13,7 +13,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import anyshift
-from anyshift.models.rule import Rule
+from anyshift.heads.rule import Rule
 from anyshift.serving import records
 from anyshift.serving.app import create_app
 from anyshift.serving.queue import RequestQueue

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from anyshift.adapters import ADAPTERS, create_adapter
-from anyshift.inference.predictor import Outputs
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.reference import Reference
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.model.predictor import Outputs
+from anyshift.model.reference import Reference
 from anyshift.serving import streams as module
 from anyshift.serving.drift import DriftMonitor
 from anyshift.serving.schema import Limits, Refusal

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from anyshift import UserError
+from anyshift.encoders.architectures.base import ARCHITECTURES
 from anyshift.methods import METHODS
-from anyshift.models.architectures.base import ARCHITECTURES
 from anyshift.studies import study
 from anyshift.studies.grid import Selection, extend_study, resolve_rows
 from anyshift.studies.plan import read_plans

@@ -12,7 +12,7 @@ from anyshift import UserError
 from anyshift.adapters import ADAPTERS
 from anyshift.data import split_validation
 from anyshift.datasets import BENCHMARKS
-from anyshift.inference.predictor import Predictor
+from anyshift.model.predictor import Predictor
 from anyshift.studies import study
 from anyshift.studies.aggregate import read_runs
 from anyshift.studies.results import UNSCORED, pack, read_results, unpack

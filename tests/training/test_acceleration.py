@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import anyshift
+from anyshift.encoders.backbones import base as backbone
 from anyshift.methods import METHODS, Batch
-from anyshift.models.backbones import base as backbone
 from anyshift.testing import stripes
 from anyshift.training.acceleration import accelerated
 from anyshift.training.feed import Feed

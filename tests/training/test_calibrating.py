@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import anyshift
-from anyshift.models.storage import CARD, REFERENCE
-from anyshift.models.tensors import write_tensors
+from anyshift.encoders.tensors import write_tensors
+from anyshift.model.storage import CARD, REFERENCE
 from anyshift.testing import stripes
 from anyshift.training import calibrating
 from anyshift.training.calibrating import calibrated, fit_temperature

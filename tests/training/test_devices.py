@@ -3,8 +3,8 @@ import torch
 
 import anyshift
 from anyshift.adapters import ADAPTERS
+from anyshift.encoders.devices import pick_device
 from anyshift.methods import METHODS
-from anyshift.models.devices import pick_device
 from anyshift.testing import stripes
 from tests.tiny import QUICK
 

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from anyshift.encoders.tensors import read_tensors, weights_version, write_tensors
 from anyshift.methods import Group, Update
-from anyshift.models.tensors import read_tensors, weights_version, write_tensors
 from anyshift.training.optimizers import Optimizers
 from anyshift.training.settings import TrainSettings
 from anyshift.training.team import Team

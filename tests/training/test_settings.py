@@ -2,7 +2,7 @@ import pytest
 
 from anyshift import UserError
 from anyshift.core.settings import flatten
-from anyshift.models.backbones.zoo import create_backbone
+from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.training.optimizers import schedule
 from anyshift.training.recipes import recipe_names
 from anyshift.training.settings import parse_settings, resolve

@@ -7,7 +7,7 @@ import pytest
 from torch.testing import assert_close
 
 import anyshift
-from anyshift.models.tensors import read_tensors
+from anyshift.encoders.tensors import read_tensors
 from anyshift.training.team import Team
 from tests.training import two_processes
 

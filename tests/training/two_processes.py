@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import anyshift
-from anyshift.models.tensors import write_tensors
+from anyshift.encoders.tensors import write_tensors
 from anyshift.testing import stripes
 from anyshift.training.loop import Loop
 from anyshift.training.team import Team, join

@@ -2,6 +2,6 @@
 
 from anyshift.adapters.base import ADAPTERS, Adapter, create_adapter
 from anyshift.core.settings import Settings
-from anyshift.models.backbones.base import Needs
+from anyshift.encoders.backbones.base import Needs
 
 __all__ = ["ADAPTERS", "Adapter", "Needs", "Settings", "create_adapter"]

@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from anyshift.core import settings as typed
 from anyshift.core.errors import UserError
 from anyshift.core.registry import Registry
-from anyshift.embeddings.encoder import FrozenEncoder
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Needs, batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Needs, batch_norms
+from anyshift.encoders.frozen import FrozenEncoder
 
 Batches = Callable[[], Iterable[Tensor]]
 
@@ -38,16 +38,6 @@ def own_state(module: nn.Module) -> dict[str, Tensor]:
     return {k: v.detach() for k, v in state.items() if not isinstance(v, SharedParameter)}
 
 
-class HeadOnly(nn.Module):
-    """Answers embeddings with a head, which it may adapt. This base class leaves it as it is."""
-
-    def forward(self, classifier: Classifier, z: Tensor) -> Tensor:
-        return classifier.head(z)
-
-    def survey(self, classifier: Classifier, embeddings: Batches) -> None:
-        """Look at the embeddings of a whole folder before answering them."""
-
-
 class _RemembersItsStart(type):
     """Notes the state that `reset` returns to, which only exists once every `__init__` has run."""
 
@@ -70,6 +60,8 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
     # False promises to change no parameter outside the head, so that those need not be copied.
     trains_backbone: ClassVar[bool] = True
     Settings: ClassVar[type[typed.Settings]] = typed.Settings
+    # True promises that `classify` does all the work, so that it can be given cached features.
+    head_only: bool = False
 
     def __init__(self, classifier: Classifier, settings: Any) -> None:
         super().__init__()
@@ -83,6 +75,10 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
 
     def forward(self, x: Tensor) -> Tensor:
         """Adapt to a batch of normalised images and return its logits."""
+        return self.classify(self.classifier.features(x))
+
+    def classify(self, z: Tensor) -> Tensor:
+        """Adapt to a batch of features and return its logits, if `head_only` is set."""
         raise NotImplementedError
 
     def predict(self, x: Tensor) -> Tensor:
@@ -95,10 +91,8 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
         `batches()` yields all of its normalised images, and may be called more than once.
         """
 
-    @property
-    def head_only(self) -> "HeadOnly | None":
-        """A part that does the adapter's work on embeddings, if it needs nothing else."""
-        return None
+    def survey_features(self, batches: Batches) -> None:
+        """Do what `survey` does, given the images' features, if `head_only` is set."""
 
     def decision(self) -> str:
         """Say what the adapter has decided so far and why, if it decides anything."""

@@ -1,6 +1,6 @@
 from anyshift.adapters import ADAPTERS, Needs, Settings
 from anyshift.adapters.common.norms import PoolingAdapter, use_batch_statistics
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 
 @ADAPTERS.register

@@ -1,8 +1,7 @@
 from torch import Tensor
 
 from anyshift.adapters import ADAPTERS, Adapter
-from anyshift.adapters.base import HeadOnly
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 
 @ADAPTERS.register
@@ -11,13 +10,10 @@ class NoAdaptation(Adapter):
 
     name = "none"
     trains_backbone = False
+    head_only = True
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.classifier(x)
-
-    @property
-    def head_only(self) -> HeadOnly:
-        return HeadOnly()
+    def classify(self, z: Tensor) -> Tensor:
+        return self.classifier.head(z)
 
     def frozen(self) -> Classifier:
         return self.plain_copy()

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from anyshift.adapters import ADAPTERS, Needs, Settings
 from anyshift.adapters.common.norms import PoolingAdapter, batch_moments
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 
 class SourceMixSettings(Settings):

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from anyshift.adapters import ADAPTERS, Adapter, Settings
 from anyshift.adapters.common.entropy import entropy
 from anyshift.adapters.common.memory import ResizableBuffers
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 
 class T3ASettings(Settings):
@@ -23,6 +23,7 @@ class T3A(Adapter, ResizableBuffers):
 
     name = "t3a"
     trains_backbone = False
+    head_only = True
     citation = (
         "Iwasawa and Matsuo, Test-Time Classifier Adjustment Module for Model-Agnostic Domain "
         "Generalization, NeurIPS 2021"
@@ -40,8 +41,7 @@ class T3A(Adapter, ResizableBuffers):
         self.register_buffer("labels", logits.argmax(1))
         self.register_buffer("entropies", entropy(logits))
 
-    def forward(self, x: Tensor) -> Tensor:
-        z = self.classifier.features(x)
+    def classify(self, z: Tensor) -> Tensor:
         self.add_supports(z)
         return z @ self.prototypes().T
 

@@ -4,8 +4,8 @@ from torch import Tensor, nn
 from anyshift.adapters import ADAPTERS, Needs
 from anyshift.adapters.common.entropy import EntropyDescent, EntropySettings
 from anyshift.adapters.common.norms import PoolingAdapter, use_batch_statistics
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, batch_norms
 
 
 class TentSettings(EntropySettings):

@@ -6,7 +6,7 @@ from anyshift.adapters import ADAPTERS, Adapter
 from anyshift.adapters.common.entropy import EntropyDescent, EntropySettings
 from anyshift.adapters.common.norms import PooledStatistics, use_batch_statistics
 from anyshift.adapters.t3a import T3A
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 log = logging.getLogger(__name__)
 
@@ -21,6 +21,7 @@ class TentBN(Adapter):
 
     name = "tent-bn"
     trains_backbone = False
+    head_only = True
     citation = T3A.citation
     Settings = EntropySettings
 
@@ -32,11 +33,11 @@ class TentBN(Adapter):
         self.pooled = PooledStatistics(self.norm)
         self.descent = EntropyDescent(self.norm.parameters(), settings)
 
-    def forward(self, x: Tensor) -> Tensor:
-        if len(x) == 1 and self.descent.count == 0:
+    def classify(self, z: Tensor) -> Tensor:
+        if len(z) == 1 and self.descent.count == 0:
             log.warning("tent-bn cannot normalise one image alone. Use batches of 2 or more.")
-        logits = self.descent(self.classify, self.classifier.features(x))
-        self.pooled.add(self.norm, len(x))
+        logits = self.descent(self._logits, z)
+        self.pooled.add(self.norm, len(z))
         return logits
 
     def frozen(self) -> Classifier:
@@ -47,5 +48,5 @@ class TentBN(Adapter):
         head.weight.mul_(scale)
         return classifier
 
-    def classify(self, z: Tensor) -> Tensor:
+    def _logits(self, z: Tensor) -> Tensor:
         return self.classifier.head(self.norm(z))

@@ -3,7 +3,7 @@ from torch import Tensor
 from anyshift.adapters import ADAPTERS, Adapter
 from anyshift.adapters.common.entropy import EntropyDescent, EntropySettings
 from anyshift.adapters.t3a import T3A
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 
 @ADAPTERS.register
@@ -12,6 +12,7 @@ class TentHead(Adapter):
 
     name = "tent-head"
     trains_backbone = False
+    head_only = True
     citation = T3A.citation
     Settings = EntropySettings
 
@@ -19,8 +20,8 @@ class TentHead(Adapter):
         super().__init__(classifier, settings)
         self.descent = EntropyDescent(self.classifier.head.parameters(), settings)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.descent(self.classifier.head, self.classifier.features(x))
+    def classify(self, z: Tensor) -> Tensor:
+        return self.descent(self.classifier.head, z)
 
     def frozen(self) -> Classifier:
         return self.plain_copy()

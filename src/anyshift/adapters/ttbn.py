@@ -5,8 +5,8 @@ from torch import Tensor
 
 from anyshift.adapters import ADAPTERS, Adapter, Needs, Settings
 from anyshift.adapters.common.norms import batch_moments
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 
 class TTBNSettings(Settings):

@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from anyshift.adapters import ADAPTERS, Adapter, Needs, Settings
 from anyshift.core.seeds import derive_seed
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 BETWEEN_SHARE = 0.5  # this share of the source variance starts between the components
 

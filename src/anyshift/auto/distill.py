@@ -16,9 +16,9 @@ from anyshift.data.loading import load_parts
 from anyshift.data.names import format_list
 from anyshift.data.sampling import balanced_sample, content_order
 from anyshift.data.sources import read_sources
-from anyshift.inference.model import Model, Run, load, open_model, open_predictor
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, describe
-from anyshift.models.devices import pick_device
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, describe
+from anyshift.encoders.devices import pick_device
+from anyshift.model.model import Model, Run, load, open_model, open_predictor
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.settings import DECODING, parse_settings
 from anyshift.training.source import Source, source_of

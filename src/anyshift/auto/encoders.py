@@ -9,12 +9,12 @@ from anyshift.auto.budget import gigaflops, seconds_for
 from anyshift.auto.constants import PLANNER
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
-from anyshift.embeddings.encoder import FrozenEncoder
-from anyshift.embeddings.text import fetch_text_files
-from anyshift.models.backbones import hub
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.zoo import SCRATCH, create_backbone
-from anyshift.models.devices import place
+from anyshift.encoders.backbones import hub
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.zoo import SCRATCH, create_backbone
+from anyshift.encoders.devices import place
+from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.text import fetch_text_files
 
 log = logging.getLogger(__name__)
 

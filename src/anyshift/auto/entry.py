@@ -14,10 +14,10 @@ from anyshift.auto.planner import train_auto
 from anyshift.auto.request import ABOUT_THE_DATA
 from anyshift.core.errors import UserError
 from anyshift.core.settings import merge, read_toml
-from anyshift.inference.model import Model
-from anyshift.models.backbones.hub import is_hub_name
-from anyshift.models.devices import pick_device
-from anyshift.models.storage import PLAN, RUN_RECORD
+from anyshift.encoders.backbones.hub import is_hub_name
+from anyshift.encoders.devices import pick_device
+from anyshift.model.model import Model
+from anyshift.model.storage import PLAN, RUN_RECORD
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.team import under_torchrun
 from anyshift.training.tracking import tracked

@@ -15,27 +15,27 @@ from anyshift.core.settings import merge
 from anyshift.data.names import format_list
 from anyshift.data.sampling import content_order, random_order, stratified_order, subsample
 from anyshift.data.splitting import fold_numbers
-from anyshift.embeddings.embed import embed
-from anyshift.embeddings.heads import (
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.architectures.concatenated import Concatenated
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.devices import place
+from anyshift.encoders.embed import embed
+from anyshift.encoders.text import reads_text, text_head
+from anyshift.evaluation.metrics import balanced_accuracy, summarise
+from anyshift.heads.fitting import (
     ANCHORED_PENALTIES,
     PENALTIES,
-    Head,
     choose_penalty,
     fit_head,
     out_of_fold,
     ridge_head,
     trusted_anchors,
 )
-from anyshift.embeddings.text import reads_text, text_head
-from anyshift.evaluation.metrics import balanced_accuracy, summarise
-from anyshift.inference.model import Model
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.architectures.concatenated import Concatenated
-from anyshift.models.architectures.probe import Probe
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.devices import place
-from anyshift.models.memory import Memory, image_ids
-from anyshift.models.reference import MAX_IMAGES, Reference
+from anyshift.heads.head import Head
+from anyshift.model.memory import Memory, image_ids
+from anyshift.model.model import Model
+from anyshift.model.reference import MAX_IMAGES, Reference
 from anyshift.training.calibrating import fit_temperature
 from anyshift.training.settings import parse_settings
 from anyshift.training.train import class_counts, run_record

@@ -20,12 +20,12 @@ from anyshift.core.progress import duration
 from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.data.sampling import content_order
 from anyshift.data.sources import read_sources
-from anyshift.embeddings.embed import embed
+from anyshift.encoders.backbones import zoo
+from anyshift.encoders.backbones.hub import Unavailable, announce
+from anyshift.encoders.embed import embed
 from anyshift.field.adapt import as_it_predicts
-from anyshift.inference.model import Model, load
-from anyshift.models.backbones import zoo
-from anyshift.models.backbones.hub import Unavailable, announce
-from anyshift.models.storage import FORMAT, PLAN, RUN_RECORD
+from anyshift.model.model import Model, load
+from anyshift.model.storage import FORMAT, PLAN, RUN_RECORD
 from anyshift.training.run_folder import CANDIDATES, EXAMPLES, FILES, METRICS, RunFolder
 from anyshift.training.source import Source, require_classes
 from anyshift.training.train import Options

@@ -12,7 +12,7 @@ from anyshift.auto.budget import Clock
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, write_json
 from anyshift.core.settings import merge
-from anyshift.models.storage import PLAN
+from anyshift.model.storage import PLAN
 from anyshift.training.run_folder import CANDIDATES, RunFolder
 from anyshift.training.settings import DECODING, TrainSettings, parse_settings
 from anyshift.training.source import Source

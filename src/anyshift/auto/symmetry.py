@@ -9,7 +9,7 @@ from torch import Tensor
 
 from anyshift.data import ImageSet
 from anyshift.data.sampling import balanced_sample
-from anyshift.models.architectures.base import to_images
+from anyshift.encoders.architectures.base import to_images
 
 IMAGES, FEWEST, SIDE = 600, 60, 16
 TELLING = 0.58  # a test this accurate sees a difference; 0.5 is chance

@@ -12,9 +12,9 @@ from anyshift.auto.request import TUNED_METHOD, Request
 from anyshift.auto.symmetry import symmetries
 from anyshift.core.settings import merge
 from anyshift.data import ImageSet
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, SCRATCH, create_backbone
-from anyshift.models.devices import place
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, SCRATCH, create_backbone
+from anyshift.encoders.devices import place
 
 # The cheapest first.
 LADDER = (

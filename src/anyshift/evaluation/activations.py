@@ -1,9 +1,9 @@
 """The weight shift of Jeon et al. (2023): how strongly each branch answers to a set of images."""
 
 from anyshift.data import ImageSet
-from anyshift.inference.model import Model
-from anyshift.inference.predictor import Predictor
-from anyshift.models.architectures.branched import BranchedClassifier
+from anyshift.encoders.architectures.branched import BranchedClassifier
+from anyshift.model.model import Model
+from anyshift.model.predictor import Predictor
 
 
 def branch_activations(model: Model, images: ImageSet, device: str) -> list[float] | None:

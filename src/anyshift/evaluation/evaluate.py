@@ -15,10 +15,10 @@ from anyshift.core.errors import UserError
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, concatenate, load_images
 from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
-from anyshift.embeddings.embed import BATCH_SIZE
+from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import TargetScore, score, true_labels
-from anyshift.inference.model import Model, Run, open_model, open_predictor
-from anyshift.models.memory import image_ids
+from anyshift.model.memory import image_ids
+from anyshift.model.model import Model, Run, open_model, open_predictor
 from anyshift.transforms.corruptions import corrupt_set, parse_corruptions
 from anyshift.transforms.streams import JOINT_ORDERS, check_order, joint_order, stream_order
 

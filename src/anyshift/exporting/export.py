@@ -16,9 +16,9 @@ from anyshift.core.outputs import check_output, ends_with_mark
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
-from anyshift.embeddings.embed import even_batches, pixel_batches
+from anyshift.encoders.embed import even_batches, pixel_batches
 from anyshift.evaluation.metrics import true_labels
-from anyshift.inference.model import Model, Run, open_model, read_inputs
+from anyshift.model.model import Model, Run, open_model, read_inputs
 
 log = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.core.errors import AnyshiftError, UserError
-from anyshift.embeddings.novelty import Novelty
-from anyshift.inference.model import Model
+from anyshift.heads.novelty import Novelty
+from anyshift.model.model import Model
 
 FORMAT = 1  # of the input, the output and the metadata
 INPUT, OUTPUT, NOVELTY, LABEL = "images", "probabilities", "novelty", "label"

@@ -10,9 +10,9 @@ from torch import nn
 
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order, subsample
-from anyshift.embeddings.embed import even_batches
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.embed import even_batches
 from anyshift.exporting.graph import INPUT, quiet
-from anyshift.models.backbones.base import Backbone
 
 RANGE_IMAGES, BATCH_SIZE = 128, 8
 # Seven-bit weights, because x86 processors without VNNI overflow on eight and would answer

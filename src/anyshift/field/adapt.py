@@ -11,8 +11,10 @@ import torch
 from anyshift.adapters import Adapter
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.sampling import content_order
-from anyshift.embeddings.embed import BATCH_SIZE
-from anyshift.inference.model import (
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.embed import BATCH_SIZE
+from anyshift.model.memory import Memory, image_ids
+from anyshift.model.model import (
     Model,
     Run,
     open_model,
@@ -20,9 +22,7 @@ from anyshift.inference.model import (
     read_inputs,
     without_rule,
 )
-from anyshift.inference.predictor import Predictor
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.memory import Memory, image_ids
+from anyshift.model.predictor import Predictor
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from anyshift.evaluation.metrics import LEVEL
 from anyshift.field.adapt import as_it_predicts
 from anyshift.field.guarantees import Field, fit_rule
 from anyshift.field.samples import learnt_ids, read_labels
-from anyshift.inference.model import Model, Run, open_model, read_inputs
-from anyshift.inference.predictor import Predictor
+from anyshift.model.model import Model, Run, open_model, read_inputs
+from anyshift.model.predictor import Predictor
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)

@@ -10,8 +10,8 @@ from collections.abc import Callable
 import numpy as np
 
 from anyshift.data.sampling import random_order
-from anyshift.embeddings.neighbours import nearest, unit
 from anyshift.field.refit import FieldSpace, scores
+from anyshift.heads.neighbours import nearest, unit
 
 FIRST_ROUND, ROUND = 20, 10  # images that the page asks for, before it chooses again
 FEWEST_LABELS = 10  # with fewer, the head's doubts mean little

@@ -14,12 +14,13 @@ from anyshift.core.outputs import check_output
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
-from anyshift.embeddings.embed import BATCH_SIZE
+from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import LEVEL, exact_interval
 from anyshift.field.label_free import Evidence, Verdict, assess
 from anyshift.field.samples import Labels, learnt_ids, read_labels, write_sample
 from anyshift.field.wrap import with_source
-from anyshift.inference.model import (
+from anyshift.model.memory import image_ids
+from anyshift.model.model import (
     Model,
     Run,
     open_model,
@@ -27,8 +28,7 @@ from anyshift.inference.model import (
     read_inputs,
     source_neighbours,
 )
-from anyshift.inference.predictor import NotFinite, Outputs, Predictor
-from anyshift.models.memory import image_ids
+from anyshift.model.predictor import NotFinite, Outputs, Predictor
 from anyshift.training.calibrating import calibrated
 from anyshift.training.source import training_split
 

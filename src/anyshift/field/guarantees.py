@@ -15,7 +15,7 @@ from scipy.special import bdtr
 from anyshift.core.errors import UserError
 from anyshift.evaluation.metrics import LEVEL
 from anyshift.field.samples import Labels
-from anyshift.models.rule import Rule
+from anyshift.heads.rule import Rule
 
 RISK = 1 - LEVEL
 STEPS = 100  # candidate rules, from the strictest to one that answers every image

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from anyshift.embeddings.neighbours import SourceNeighbours, nearest, unit
+from anyshift.heads.neighbours import SourceNeighbours, nearest, unit
 
 FEWEST_IMAGES, FEWEST_SOURCE_IMAGES = 20, 10
 CLUSTERS, ROUNDS = 8, 5  # about so many clusters, or one a class if that is more

@@ -17,8 +17,8 @@ from anyshift.data.class_map import rename_classes
 from anyshift.data.names import format_list
 from anyshift.data.sampling import random_order
 from anyshift.evaluation.metrics import true_labels
-from anyshift.inference.model import Model
-from anyshift.models.memory import image_ids
+from anyshift.model.memory import image_ids
+from anyshift.model.model import Model
 from anyshift.training.source import training_split
 
 log = logging.getLogger(__name__)

@@ -17,15 +17,15 @@ from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, match_classes, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
-from anyshift.embeddings.neighbours import unit
+from anyshift.encoders.architectures.base import Classifier
 from anyshift.evaluation.metrics import balanced_accuracy
 from anyshift.field.adapt import as_it_predicts, with_step
 from anyshift.field.refit import FieldSpace, scores
 from anyshift.field.samples import drawn_at_random, read_sheet
-from anyshift.inference.model import Model, Run, open_model, read_inputs, without_rule
-from anyshift.inference.predictor import NotFinite, Predictor
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.memory import Memory, image_ids
+from anyshift.heads.neighbours import unit
+from anyshift.model.memory import Memory, image_ids
+from anyshift.model.model import Model, Run, open_model, read_inputs, without_rule
+from anyshift.model.predictor import NotFinite, Predictor
 from anyshift.training.calibrating import fit_temperature
 from anyshift.training.run_folder import RunFolder
 

@@ -16,13 +16,13 @@ from anyshift.core.errors import UserError
 from anyshift.core.settings import validate
 from anyshift.data import Decoding
 from anyshift.data.names import composed, format_list
-from anyshift.embeddings.embed import head_logits
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import BackboneSpec
+from anyshift.encoders.backbones.hub_encoders import read_preprocessing
+from anyshift.encoders.backbones.wrapped import take_apart
+from anyshift.encoders.embed import head_logits
 from anyshift.evaluation.metrics import summarise, true_labels
-from anyshift.inference.model import Model
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import BackboneSpec
-from anyshift.models.backbones.hub_encoders import read_preprocessing
-from anyshift.models.backbones.wrapped import take_apart
+from anyshift.model.model import Model
 from anyshift.training.calibrating import calibrated
 from anyshift.training.source import Source, Split
 

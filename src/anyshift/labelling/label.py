@@ -19,9 +19,9 @@ from anyshift.core.files import cache_root
 from anyshift.core.logs import each_message_once
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.data.stores import digest
-from anyshift.inference.model import Run, open_model
 from anyshift.labelling.session import Session
 from anyshift.labelling.sheet import Sheet
+from anyshift.model.model import Run, open_model
 from anyshift.serving.sockets import bind
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from anyshift.data.decoding import Decoded, decode_with_size
 from anyshift.data.frames import expand_frames
 from anyshift.data.listing import Listing
 from anyshift.data.sampling import content_order
-from anyshift.inference.model import Model
+from anyshift.model.model import Model
 from anyshift.training.source import source_of
 
 LARGEST, FRAME_SIDE = 2048, 1024  # pixels on the longer side, of a picture and of a video's frame

@@ -20,11 +20,11 @@ from anyshift.data.sources import read_sources
 from anyshift.field.choose import Chooser
 from anyshift.field.samples import CHOSEN, RANDOM, as_file, sample_order
 from anyshift.field.update import source_head
-from anyshift.inference.model import Model
-from anyshift.inference.predictor import Predictor
 from anyshift.labelling.pictures import Originals
 from anyshift.labelling.sheet import SKIPPED, Sheet
-from anyshift.models.memory import image_ids
+from anyshift.model.memory import image_ids
+from anyshift.model.model import Model
+from anyshift.model.predictor import Predictor
 
 LONGEST_NAME = 100  # characters, of a new class
 

@@ -1,6 +1,8 @@
 """Training methods, one in each file. A new one needs only these names; `base` describes them."""
 
 from anyshift.core.settings import Settings
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, Needs
 from anyshift.methods.base import (
     METHODS,
     Batch,
@@ -12,8 +14,6 @@ from anyshift.methods.base import (
     Task,
     Update,
 )
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, Needs
 
 __all__ = [
     "METHODS",

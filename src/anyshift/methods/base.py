@@ -15,8 +15,8 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshift.core import settings as typed
 from anyshift.core.registry import Registry
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, Needs
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, Needs
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 import torch.nn.functional as F
 
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.methods import METHODS, Batch, Method, Progress, Settings, Task, Update
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone
 
 
 @METHODS.register

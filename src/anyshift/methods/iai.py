@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from anyshift.encoders.architectures.branched import BranchedClassifier
+from anyshift.encoders.backbones.base import Backbone, Needs
 from anyshift.methods import METHODS, Batch, Group, Method, Progress, Source, Task, Update
 from anyshift.methods.common.style_generator import GeneratorSettings, StyleGenerator
 from anyshift.methods.common.style_losses import (
@@ -15,8 +17,6 @@ from anyshift.methods.common.style_losses import (
     gaussian_nll,
     supervised_contrastive,
 )
-from anyshift.models.architectures.branched import BranchedClassifier
-from anyshift.models.backbones.base import Backbone, Needs
 
 Regulariser = Literal["cosine", "l1", "l2", "kl"]
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from anyshift.encoders.architectures.embedded import EmbeddedClassifier
 from anyshift.methods import METHODS, Backbone, Batch, Group, Method, Progress, Task, Update
 from anyshift.methods.common.style_generator import GeneratorSettings, StyleGenerator
 from anyshift.methods.common.style_losses import (
@@ -13,7 +14,6 @@ from anyshift.methods.common.style_losses import (
     gaussian_nll,
     supervised_contrastive,
 )
-from anyshift.models.architectures.embedded import EmbeddedClassifier
 
 
 class L2DSettings(GeneratorSettings):

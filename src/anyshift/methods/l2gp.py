@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.methods.base import METHODS, Batch, Method, Progress, Task, Update, replaying
 from anyshift.methods.common.second_order import SecondOrder
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone
 
 
 class L2GPSettings(Settings):

@@ -6,13 +6,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from anyshift.encoders.architectures.paired import PairedClassifier
 from anyshift.methods import METHODS, Backbone, Batch, Group, Method, Progress, Task, Update
 from anyshift.methods.common.difficulty import (
     DifficultySettings,
     RelativeDifficulty,
     generalised_cross_entropy,
 )
-from anyshift.models.architectures.paired import PairedClassifier
 from anyshift.transforms.transfer import send
 
 

@@ -9,10 +9,10 @@ from torch import nn
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import validate
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, evaluating
 from anyshift.methods.base import METHODS, Batch, Component, Method, Progress, Source, Task, Update
 from anyshift.methods.erm import ERM
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, evaluating
 
 
 def components(name: str) -> list[Any]:

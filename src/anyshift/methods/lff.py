@@ -3,14 +3,14 @@ from typing import Any, ClassVar
 
 import torch.nn.functional as F
 
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.methods import METHODS, Batch, Group, Method, Progress, Task, Update
 from anyshift.methods.common.difficulty import (
     DifficultySettings,
     RelativeDifficulty,
     generalised_cross_entropy,
 )
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone
 
 
 @METHODS.register

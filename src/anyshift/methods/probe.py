@@ -6,13 +6,13 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.core.settings import Settings
-from anyshift.embeddings.encoder import with_frozen_encoders
-from anyshift.embeddings.heads import choose_penalty, fit_head, trusted_anchors
-from anyshift.embeddings.text import reads_text, text_head
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.frozen import with_frozen_encoders
+from anyshift.encoders.text import reads_text, text_head
+from anyshift.heads.fitting import choose_penalty, fit_head, trusted_anchors
 from anyshift.methods.base import METHODS, Batch, Group, Method, Progress, Source, Task, Update
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.architectures.probe import Probe
-from anyshift.models.backbones.base import Backbone
 
 
 class ProbeSettings(Settings):

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from anyshift.encoders.backbones.base import evaluating
 from anyshift.methods import METHODS, Batch, Needs, Progress, Settings, Update
 from anyshift.methods.erm import ERM
-from anyshift.models.backbones.base import evaluating
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Ramp = tuple[Share, Share]  # on the first plateau, and on the last

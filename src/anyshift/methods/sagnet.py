@@ -7,9 +7,9 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, Needs, batch_norms, evaluating
 from anyshift.methods import METHODS, Batch, Group, Method, Progress, Settings, Task, Update
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import Backbone, Needs, batch_norms, evaluating
 from anyshift.transforms.transfer import send
 
 EPS = 1e-5

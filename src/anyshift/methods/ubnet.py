@@ -5,10 +5,10 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor
 
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.architectures.tapped import TAPS, TappedClassifier
+from anyshift.encoders.backbones.base import Backbone, Needs, evaluating
 from anyshift.methods import METHODS, Batch, Group, Method, Progress, Settings, Source, Task, Update
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.architectures.tapped import TAPS, TappedClassifier
-from anyshift.models.backbones.base import Backbone, Needs, evaluating
 
 
 class UBNetSettings(Settings):

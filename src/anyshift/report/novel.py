@@ -8,7 +8,7 @@ import numpy as np
 from scipy.cluster.hierarchy import fcluster, linkage
 
 from anyshift.data import ImageSet
-from anyshift.embeddings.neighbours import unit
+from anyshift.heads.neighbours import unit
 from anyshift.report.pictures import picture_url, thumbnail
 
 MOST_IMAGES, SHARE = 120, 0.25  # of a set, that are grouped

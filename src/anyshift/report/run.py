@@ -19,8 +19,8 @@ from anyshift.data import ImageSet
 from anyshift.evaluation.evaluate import read_target
 from anyshift.evaluation.metrics import true_labels
 from anyshift.field.samples import learnt_ids
-from anyshift.inference.model import Model, Run, load, open_predictor
-from anyshift.models.storage import CARD, RUN_RECORD, check_format
+from anyshift.model.model import Model, Run, load, open_predictor
+from anyshift.model.storage import CARD, RUN_RECORD, check_format
 from anyshift.report.curves import mad_chart, read_lines, training_charts
 from anyshift.report.pictures import picture_url
 from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set

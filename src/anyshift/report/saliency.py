@@ -12,7 +12,7 @@ import torch
 
 from anyshift.core.progress import progress
 from anyshift.data import ImageSet
-from anyshift.inference.predictor import Predictor, split_stream
+from anyshift.model.predictor import Predictor, split_stream
 
 CELLS, WINDOW = 8, 2  # a map has CELLS² values; each patch covers WINDOW² of them
 PLACES = CELLS - WINDOW + 1  # of the patch, along each side

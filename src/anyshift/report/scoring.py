@@ -18,9 +18,9 @@ from anyshift.evaluation.metrics import (
     true_labels,
 )
 from anyshift.field.samples import drawn_at_random
-from anyshift.inference.model import Model
-from anyshift.inference.predictor import Predictor
-from anyshift.models.memory import image_ids
+from anyshift.model.memory import image_ids
+from anyshift.model.model import Model
+from anyshift.model.predictor import Predictor
 from anyshift.report.charts import Chart, coverage_chart, reliability_chart
 from anyshift.report.confusion import Confusion, confusion
 from anyshift.report.novel import NovelGroup, novel_groups

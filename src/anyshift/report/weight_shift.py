@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from anyshift.data import ImageSet
+from anyshift.encoders.architectures.branched import BranchedClassifier
 from anyshift.evaluation.activations import branch_activations
-from anyshift.inference.model import Model
-from anyshift.models.architectures.branched import BranchedClassifier
+from anyshift.model.model import Model
 
 TRAINING, HELD_OUT = "training images", "source validation"
 

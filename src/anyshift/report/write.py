@@ -14,9 +14,9 @@ from anyshift.core.files import write_text
 from anyshift.core.outputs import check_output, ends_with_mark
 from anyshift.core.progress import duration
 from anyshift.data.class_map import ClassMap, read_class_map
-from anyshift.embeddings.embed import BATCH_SIZE
-from anyshift.inference.model import Model, Run
-from anyshift.models.remote import model_folder
+from anyshift.encoders.embed import BATCH_SIZE
+from anyshift.model.model import Model, Run
+from anyshift.model.remote import model_folder
 from anyshift.report.run import is_run, open_run, run_page
 from anyshift.report.scoring import Scoring
 from anyshift.report.study import study_page

@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp
 
 from anyshift.core.errors import suggest
-from anyshift.inference.predictor import NotFinite
+from anyshift.model.predictor import NotFinite
 from anyshift.serving.metrics import Metrics, Observed
 from anyshift.serving.queue import RequestQueue
 from anyshift.serving.records import Records

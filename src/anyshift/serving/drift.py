@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from anyshift.embeddings.neighbours import SourceNeighbours, unit
-from anyshift.inference.model import Model
-from anyshift.inference.predictor import Outputs
+from anyshift.heads.neighbours import SourceNeighbours, unit
+from anyshift.model.model import Model
+from anyshift.model.predictor import Outputs
 from anyshift.serving.schema import Drift
 
 FEWEST_IMAGES = 10  # in the reference and in the stream; fewer measure mostly chance

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from starlette.requests import Request
 
-from anyshift.inference.predictor import Outputs
-from anyshift.inference.results import answers_of
+from anyshift.model.predictor import Outputs
+from anyshift.model.results import answers_of
 from anyshift.serving.metrics import Metrics
 from anyshift.serving.records import Records
 from anyshift.serving.schema import Answer, Answers, Refusal, StreamStatus

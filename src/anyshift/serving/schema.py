@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from anyshift.core.errors import AnyshiftError
 from anyshift.core.settings import Settings
 from anyshift.data import Decoding
-from anyshift.models.rule import Rule
+from anyshift.heads.rule import Rule
 
 STREAM_NAME = r"\w[\w.:-]{0,63}"
 

@@ -14,7 +14,7 @@ import uvicorn
 
 from anyshift.core.errors import UserError, import_extra
 from anyshift.core.settings import validate
-from anyshift.inference.model import Run, abstaining_rule, open_model
+from anyshift.model.model import Run, abstaining_rule, open_model
 from anyshift.serving.records import Collection, PredictionLog, Records
 from anyshift.serving.schema import Limits
 from anyshift.serving.sockets import bind

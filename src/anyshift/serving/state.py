@@ -12,8 +12,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from anyshift.core.errors import UserError
-from anyshift.inference.predictor import State
-from anyshift.models.tensors import read_tensors, write_tensors
+from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.model.predictor import State
 from anyshift.serving.schema import Refusal
 
 log = logging.getLogger(__name__)

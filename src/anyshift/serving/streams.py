@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from anyshift.embeddings.embed import BATCH_SIZE, even_batches
-from anyshift.inference.model import Model
-from anyshift.inference.predictor import Outputs, Predictor
-from anyshift.models.rule import Rule
+from anyshift.encoders.embed import BATCH_SIZE, even_batches
+from anyshift.heads.rule import Rule
+from anyshift.model.model import Model
+from anyshift.model.predictor import Outputs, Predictor
 from anyshift.serving.drift import DriftMonitor
 from anyshift.serving.schema import Limits, Refusal, StreamStatus
 from anyshift.serving.state import Stream, StreamStore

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from anyshift.core.errors import TrainingError
 from anyshift.core.progress import duration
+from anyshift.encoders.backbones.zoo import SCRATCH
 from anyshift.evaluation.evaluate import evaluate
-from anyshift.models.backbones.zoo import SCRATCH
 from anyshift.studies.images import ImageLoader, ImageRef
 from anyshift.studies.jobs import Job, using_threads
 from anyshift.studies.protocols import bare_backbone

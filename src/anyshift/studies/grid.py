@@ -8,9 +8,9 @@ from typing import Any
 from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.settings import flatten, merge
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE
 from anyshift.methods import METHODS
 from anyshift.methods.learner import components
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE
 from anyshift.studies.plan import RowPlan
 from anyshift.studies.protocols import Protocol, bare_backbone, training_protocol
 from anyshift.studies.published import read_published

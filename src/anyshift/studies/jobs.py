@@ -17,8 +17,8 @@ from anyshift.core.errors import AnyshiftError, UserError
 from anyshift.core.settings import validate
 from anyshift.data import Decoding, ImageSet
 from anyshift.evaluation.activations import branch_activations
-from anyshift.inference.model import Model, load
-from anyshift.models.storage import CARD
+from anyshift.model.model import Model, load
+from anyshift.model.storage import CARD
 from anyshift.studies.images import ImageLoader, ImageRef
 from anyshift.studies.provenance import commit, provenance
 from anyshift.studies.results import (

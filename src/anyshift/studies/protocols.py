@@ -11,9 +11,9 @@ import torch
 from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError
 from anyshift.core.settings import flatten, validate
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.zoo import PRETRAINED, SCRATCH, create_backbone
 from anyshift.methods.learner import components
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.zoo import PRETRAINED, SCRATCH, create_backbone
 from anyshift.studies.images import file_digest
 from anyshift.studies.results import digest
 from anyshift.training.settings import TrainSettings, resolve

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from anyshift.models.devices import pick_device
+from anyshift.encoders.devices import pick_device
 from anyshift.training.train import LIBRARIES
 
 

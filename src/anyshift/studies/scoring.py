@@ -14,8 +14,8 @@ from anyshift.core.settings import merge
 from anyshift.data import ImageSet, concatenate
 from anyshift.evaluation.activations import branch_activations
 from anyshift.evaluation.metrics import score, true_labels
-from anyshift.inference.model import Model, open_predictor
-from anyshift.inference.predictor import NotFinite, Predictor
+from anyshift.model.model import Model, open_predictor
+from anyshift.model.predictor import NotFinite, Predictor
 from anyshift.studies.images import ImageRef
 from anyshift.studies.plan import UNADAPTED, Pass
 from anyshift.studies.results import UNSCORED, OutcomesFile, Score, ScoresFile, pack

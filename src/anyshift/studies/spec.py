@@ -11,7 +11,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.settings import Settings, flatten, merge, read_toml, validate
-from anyshift.embeddings.embed import BATCH_SIZE
+from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.studies.plan import UNADAPTED, Order, Stream
 
 BUILT_IN = Path(__file__).with_name("builtin")

@@ -10,8 +10,8 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 from anyshift.core.errors import UserError
+from anyshift.encoders.backbones.base import Stage
 from anyshift.methods.learner import Learner, components
-from anyshift.models.backbones.base import Stage
 from anyshift.training.settings import TrainSettings
 
 log = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order, subsample
-from anyshift.embeddings.embed import embed, head_logits
+from anyshift.encoders.embed import embed, head_logits
 from anyshift.evaluation.metrics import true_labels
-from anyshift.inference.model import Model
-from anyshift.models.reference import MAX_IMAGES, Reference
+from anyshift.model.model import Model
+from anyshift.model.reference import MAX_IMAGES, Reference
 
 LOG_RANGE = math.log(1000)  # temperatures lie between 1/1000 and 1000
 PRIOR_SPREAD = 2.0  # of the temperature's logarithm; it only tells on a handful of images

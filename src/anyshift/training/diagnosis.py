@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from anyshift.models.backbones.zoo import SCRATCH
+from anyshift.encoders.backbones.zoo import SCRATCH
 from anyshift.training.settings import TrainSettings
 
 FEW_STEPS = 50

@@ -8,8 +8,8 @@ from PIL import Image
 
 from anyshift.core.files import atomic
 from anyshift.data import ImageSet
+from anyshift.encoders.backbones.base import evaluating
 from anyshift.methods.base import Method
-from anyshift.models.backbones.base import evaluating
 
 COLUMNS, DRAWS = 8, 3
 

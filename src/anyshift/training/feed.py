@@ -11,10 +11,10 @@ from torch import Tensor
 
 from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
+from anyshift.encoders.architectures.base import to_images
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.methods.base import Batch
 from anyshift.methods.learner import component_settings, components
-from anyshift.models.architectures.base import to_images
-from anyshift.models.backbones.base import Backbone
 from anyshift.training.settings import TrainSettings
 from anyshift.transforms.augment import augment_as_drawn, draw
 from anyshift.transforms.transfer import send

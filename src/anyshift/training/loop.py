@@ -16,11 +16,11 @@ from anyshift.core.errors import TrainingError
 from anyshift.core.progress import Advance, progress
 from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms, evaluating
+from anyshift.encoders.tensors import snapshot
 from anyshift.methods.base import Progress
 from anyshift.methods.learner import Learner
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms, evaluating
-from anyshift.models.tensors import snapshot
 from anyshift.training.acceleration import accelerated
 from anyshift.training.diagnosis import diverged
 from anyshift.training.diversity import filter_diversity

@@ -15,9 +15,10 @@ from torch import Tensor
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, read_text, write_json, write_text
 from anyshift.core.settings import flatten
-from anyshift.inference.model import Model, Run
-from anyshift.models.model_card import MODEL_CARD, read_model_card, write_model_card
-from anyshift.models.storage import (
+from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.model.model import Model, Run
+from anyshift.model.model_card import MODEL_CARD, read_model_card, write_model_card
+from anyshift.model.storage import (
     CARD,
     FORMAT,
     MEMORY,
@@ -27,7 +28,6 @@ from anyshift.models.storage import (
     WEIGHTS,
     check_format,
 )
-from anyshift.models.tensors import read_tensors, write_tensors
 from anyshift.training.settings import parse_settings
 
 log = logging.getLogger(__name__)

@@ -9,10 +9,10 @@ from pydantic import Field
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings, merge, validate
 from anyshift.data.decoding import Bands, Decoding, FrameRate
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH
 from anyshift.methods.base import METHODS
 from anyshift.methods.learner import component_settings, components
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH
 from anyshift.training.recipes import recipe_settings
 from anyshift.transforms.augment import Augmentation
 

@@ -12,7 +12,7 @@ from anyshift.data import Decoding, ImageSet, load_images, split_validation
 from anyshift.data.manifest import from_record, to_record
 from anyshift.data.sampling import balanced_rows
 from anyshift.data.sources import read_sources
-from anyshift.inference.model import Model
+from anyshift.model.model import Model
 
 
 class Split(NamedTuple):

@@ -7,9 +7,9 @@ from typing import Any
 
 from anyshift.core.errors import UserError, import_extra
 from anyshift.core.settings import flatten
-from anyshift.inference.model import Model
-from anyshift.models.model_card import MODEL_CARD
-from anyshift.models.storage import CARD, MEMORY, REFERENCE, WEIGHTS
+from anyshift.model.model import Model
+from anyshift.model.model_card import MODEL_CARD
+from anyshift.model.storage import CARD, MEMORY, REFERENCE, WEIGHTS
 from anyshift.training.run_folder import METRICS, RunFolder
 
 log = logging.getLogger(__name__)

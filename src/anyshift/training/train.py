@@ -21,25 +21,25 @@ from anyshift.core.seeds import derive_seed
 from anyshift.core.settings import flatten, merge, read_toml
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order
-from anyshift.embeddings.embed import even_batches
-from anyshift.inference.model import Model, load
-from anyshift.methods.base import Task, replaying
-from anyshift.methods.learner import Learner, components
-from anyshift.methods.probe import LinearProbe
-from anyshift.models.architectures.base import to_images
-from anyshift.models.backbones.base import Backbone
-from anyshift.models.backbones.recalibrate import recalibrate_norms
-from anyshift.models.backbones.rescale import rescale_kernels
-from anyshift.models.backbones.zoo import (
+from anyshift.encoders.architectures.base import to_images
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.recalibrate import recalibrate_norms
+from anyshift.encoders.backbones.rescale import rescale_kernels
+from anyshift.encoders.backbones.zoo import (
     DEFAULT_BACKBONE,
     PRETRAINED,
     SCRATCH,
     create_backbone,
     describe,
 )
-from anyshift.models.devices import memory_errors, pick_device, place
-from anyshift.models.memory import Memory, image_ids
-from anyshift.models.storage import RUN_RECORD
+from anyshift.encoders.devices import memory_errors, pick_device, place
+from anyshift.encoders.embed import even_batches
+from anyshift.methods.base import Task, replaying
+from anyshift.methods.learner import Learner, components
+from anyshift.methods.probe import LinearProbe
+from anyshift.model.memory import Memory, image_ids
+from anyshift.model.model import Model, load
+from anyshift.model.storage import RUN_RECORD
 from anyshift.training.acceleration import check_acceleration
 from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance

@@ -4,9 +4,9 @@ import torch
 
 from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
-from anyshift.embeddings.embed import Transform, embed, head_logits
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.embed import Transform, embed, head_logits
 from anyshift.evaluation.metrics import summarise
-from anyshift.models.architectures.base import Classifier
 from anyshift.training.settings import TrainSettings
 from anyshift.transforms.augment import perturb
 

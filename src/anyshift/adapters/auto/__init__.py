@@ -4,10 +4,10 @@ from torch import Tensor
 
 from anyshift.adapters.auto.batch_norm import Renormalising
 from anyshift.adapters.auto.head import HeadCorrection
-from anyshift.adapters.base import ADAPTERS, Adapter, Batches, HeadOnly, plain_tensors
+from anyshift.adapters.base import ADAPTERS, Adapter, Batches, plain_tensors
 from anyshift.core.settings import Settings
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 
 @ADAPTERS.register
@@ -26,10 +26,13 @@ class Auto(Adapter):
         super().__init__(classifier, settings)
         kind = Renormalising if batch_norms(classifier) else HeadCorrection
         self.strategy = kind(self.classifier)
+        self.head_only = kind is HeadCorrection
 
-    @property
-    def head_only(self) -> HeadOnly | None:
-        return self.strategy if isinstance(self.strategy, HeadOnly) else None
+    def classify(self, z: Tensor) -> Tensor:
+        return self.strategy(self.classifier, z)
+
+    def survey_features(self, batches: Batches) -> None:
+        self.strategy.survey(self.classifier, batches)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.strategy(self.classifier, self._input(x))
@@ -46,4 +49,4 @@ class Auto(Adapter):
         return self.plain_copy()
 
     def _input(self, x: Tensor) -> Tensor:
-        return x if self.head_only is None else self.classifier.features(x)
+        return x if not self.head_only else self.classifier.features(x)

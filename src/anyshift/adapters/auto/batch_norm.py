@@ -22,8 +22,8 @@ from anyshift.adapters.auto.tilt import MIN_IMAGES, Source
 from anyshift.adapters.base import Batches
 from anyshift.adapters.common.memory import RecentRows, reservoir_sample
 from anyshift.adapters.common.norms import batch_moments
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 STREAM_WINDOW, SURVEY_SIZE = 128, 512  # how many images decide for a stream, and for a folder
 SURVEY_BATCH = 64

@@ -6,15 +6,15 @@ from torch import Tensor
 from anyshift.adapters.auto import tilt
 from anyshift.adapters.auto.advice import Findings
 from anyshift.adapters.auto.tilt import MIN_IMAGES, Source, corrected_head, measure_tilt, scores_of
-from anyshift.adapters.base import Batches, HeadOnly
+from anyshift.adapters.base import Batches
 from anyshift.adapters.common.memory import RecentRows, reservoir_sample
-from anyshift.models.architectures.base import Classifier
+from anyshift.encoders.architectures.base import Classifier
 
 STREAM_WINDOW, SURVEY_SIZE = 256, 2048  # how many embeddings are kept of a stream, and of a folder
 LEAST_TRUST = 0.02  # below this the head stays exactly as it is
 
 
-class HeadCorrection(HeadOnly):
+class HeadCorrection(torch.nn.Module):
     """Corrects the trained head afresh for a folder, or for each stretch of a stream."""
 
     trained: Tensor  # the head, with its bias last

@@ -13,8 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshift.embeddings.heads import ridge
-from anyshift.models.reference import Reference
+from anyshift.heads.fitting import ridge
+from anyshift.model.reference import Reference
 
 MIN_IMAGES = 32  # fewer are left as they are
 ITERATIONS = 10

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.adapters.base import Adapter
-from anyshift.models.architectures.base import Classifier
-from anyshift.models.backbones.base import batch_norms
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import batch_norms
 
 POOL_SIZE = 512  # earlier images fade, since they passed through other weights
 

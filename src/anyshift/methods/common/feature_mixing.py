@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from anyshift.core.settings import Settings
+from anyshift.encoders.backbones.base import Backbone, Needs
 from anyshift.methods.base import Part, Progress
-from anyshift.models.backbones.base import Backbone, Needs
 from anyshift.transforms.transfer import send
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.methods.base import Group
-from anyshift.models.backbones.base import Backbone
 
 
 class GeneratorSettings(Settings):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from anyshift.core.errors import UserError
-from anyshift.models.devices import pick_device
+from anyshift.encoders.devices import pick_device
 from anyshift.studies.executors import EXECUTORS, RETRIES, EndedJobs, Executor
 from anyshift.studies.jobs import Job, run_job
 

@@ -1,0 +1,51 @@
+"""Any number of frozen encoders side by side, under one head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from anyshift.core.settings import validate
+from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
+from anyshift.encoders.backbones.base import Backbone, BackboneSpec
+from anyshift.encoders.backbones.zoo import rebuild_backbone
+
+
+@ARCHITECTURES.register
+class Concatenated(Classifier):
+    """Joins the encoders' unit features, each times its gain. They take images of one size.
+
+    `others` describes the encoders after the first, or holds them if they are at hand.
+    """
+
+    name = "concatenated"
+    frozen_features = True
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        classes: int,
+        others: Sequence[dict[str, Any] | Backbone] = (),
+        gains: Sequence[float] = (1.0,),
+    ) -> None:
+        rest = [
+            other
+            if isinstance(other, Backbone)
+            else rebuild_backbone(validate(BackboneSpec, other))
+            for other in others
+        ]
+        width = sum(encoder.width for encoder in (backbone, *rest))
+        specs = [encoder.spec.model_dump(mode="json") for encoder in rest]
+        super().__init__(backbone, classes, width, others=specs, gains=list(gains))
+        self.others: Any = nn.ModuleList(rest)
+        for encoder in (backbone, *rest):
+            encoder.freeze_all()
+
+    def features(self, x: Tensor) -> Tensor:
+        # Rounding restores the exact pixels, so each encoder finds what it cached on its own.
+        images = (self.backbone.denormalize(x) * 255).round() / 255
+        parts = [self.backbone(x), *(other(other.normalize(images)) for other in self.others)]
+        gains = self.options["gains"]
+        return torch.cat([g * F.normalize(z) for g, z in zip(gains, parts, strict=True)], 1)

@@ -1,0 +1,1 @@
+"""Arithmetic on arrays of features: linear heads, their fitting, rules and novelty."""

@@ -1,1 +1,0 @@
-"""Running a model on images: the predictor, and the commands that label and embed with it."""

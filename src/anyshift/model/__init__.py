@@ -1,0 +1,1 @@
+"""A model, which is its encoders and its sites: how it answers, and how it is stored."""

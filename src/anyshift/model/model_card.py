@@ -1,0 +1,165 @@
+"""The model card: a README in a run's folder, in the form that the Hugging Face Hub shows."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import timm
+
+from anyshift.core.files import write_text
+from anyshift.encoders.architectures.base import Classifier
+from anyshift.encoders.backbones.base import Backbone, BackboneSpec
+from anyshift.encoders.backbones.zoo import PRETRAINED, SCRATCH
+from anyshift.heads.rule import Rule
+
+log = logging.getLogger(__name__)
+
+MODEL_CARD = "README.md"
+LICENCES = {"google/siglip-base-patch16-224": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
+_HEADER = """---
+library_name: anyshift
+pipeline_tag: image-classification
+---
+
+# An image classifier made with anyshift
+"""
+_LIMITS = """
+## Limits
+
+- Scores on held-out source images say little about another camera, clinic or factory. Measure it
+  there with `anyshift estimate`.
+- The model answers with one of its classes, whatever an image shows. A high `novelty` marks an
+  image that is unlike those that it remembers.
+- It has not been checked for fairness, or for any use where a mistake does harm.
+- These files hold no pictures. They do hold the features of some, and `model.json` names the
+  folders that they came from.
+"""
+
+
+def model_card(
+    classifier: Classifier,
+    classes: Sequence[str],
+    info: Mapping[str, Any],
+    rule: Rule | None,
+    fingerprint: str,
+) -> str:
+    """Return the card's text, from whatever the model's `info` records."""
+    specs = {x.spec.name: x.spec for x in classifier.modules() if isinstance(x, Backbone)}
+    size = classifier.backbone.spec.size
+    parts = [
+        _HEADER,
+        f"It reads images at {size} px with {' and '.join(map(_plain, specs))}, and its "
+        f"fingerprint is `{fingerprint}`. Open it with `anyshift.load`, from this folder or as "
+        "`hf://OWNER/NAME`.\n",
+        "## Classes\n",
+        *_class_table(classes, info),
+        "\n## Data and scores\n",
+        *(f"- {line}" for line in _history(info, rule)),
+        _LIMITS,
+        "## Licence of the weights\n",
+        *(f"- {line}" for line in _licences(specs, info)),
+        "- The training images may have terms of their own.\n",
+    ]
+    return "\n".join(parts)
+
+
+def write_model_card(folder: Path, text: str) -> None:
+    """Write the card, unless the folder has a README that a person wrote or edited."""
+    if (path := folder / MODEL_CARD).exists() and read_model_card(folder) is None:
+        log.warning(
+            f"{path} is your own text, so it is kept, and may describe another model. "
+            "To get a model card there, move it away and save the model again."
+        )
+    else:
+        write_text(path, text + _seal(text))
+
+
+def read_model_card(folder: Path) -> str | None:
+    """Return the folder's card, if it is as `write_model_card` left it."""
+    with suppress(OSError, UnicodeError):
+        text, mark, rest = (folder / MODEL_CARD).read_text("utf-8").rpartition("\n<!-- ")
+        if mark + rest == _seal(text):
+            return text
+    return None
+
+
+def _seal(text: str) -> str:
+    digest = hashlib.sha256(text.encode()).hexdigest()[:12]
+    return (
+        f"\n<!-- Written by anyshift, which never replaces a card that was edited. {digest} -->\n"
+    )
+
+
+def _class_table(classes: Sequence[str], info: Mapping[str, Any]) -> Iterator[str]:
+    columns = {"Training images": info.get("class_counts")}
+    columns["Field labels"] = (info.get("updates") or [{}])[-1].get("labels")
+    known = {title: counts for title, counts in columns.items() if counts}
+    yield f"| {' | '.join(['Class', *known])} |"
+    yield "| --- |" + " --: |" * len(known)
+    for name in classes:
+        counts = (f"{counts.get(name, 0):,}" for counts in known.values())
+        yield f"| {' | '.join([_plain(name), *counts])} |"
+
+
+def _history(info: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
+    data, method = info.get("data", {}), info.get("settings", {}).get("method")
+    if "training_images" in data and method:
+        method = "auto" if "auto" in info else _plain(method)
+        yield f"It was trained with the method {method} on {data['training_images']:,} images."
+    else:
+        yield "It was trained elsewhere, and its training data is not recorded."
+    if taught := info.get("distilled"):
+        yield f"Of those, {taught['model_labelled_images']:,} were model-labelled by its teacher."
+    changes = [*info.get("adaptations", []), *info.get("updates", [])]
+    earlier = next((x["validation_before"] for x in changes if "validation_before" in x), None)
+    if scores := info.get("validation") or earlier:
+        count = data.get("validation_images")
+        where = f"On {count:,} held-out source images" if count else "In cross-validation"
+        when = ", before the changes below" if earlier else ""
+        yield f"{where}{when}, it scored {_scores(scores)}."
+    for step in info.get("adaptations", []):
+        if step.get("changed", True):
+            count = step["data"]["images"]
+            yield f"It was adapted with {_plain(step['adapter'])} to {count:,} unlabelled images."
+    for step in info.get("updates", [])[-1:]:
+        yield (
+            f"It was updated with {step['labelled']:,} field labels. Cross-validated on those, "
+            f"which is a biased figure, it scores {_scores(step['after'])}."
+        )
+    for guarantee in rule.guarantees if rule else ():
+        yield f"With 90% confidence, on the field that it was calibrated for: {_plain(guarantee)}"
+
+
+def _scores(scores: Mapping[str, float]) -> str:
+    return f"{scores['accuracy']:.1%} accuracy and {scores['balanced_accuracy']:.1%} balanced"
+
+
+def _licences(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Iterator[str]:
+    weights = info.get("settings", {}).get("weights")
+    for name, spec in specs.items():
+        if weights == SCRATCH and spec.library != "custom":
+            terms = "It was trained from scratch, so no pretrained weights' licence applies."
+        elif weights != PRETRAINED or spec.library == "custom":
+            terms = "It started from its maker's own weights, whose licence is not recorded."
+        elif licence := _published_licence(spec):
+            terms = f"Its publisher gives the pretrained weights' licence as {_plain(licence)}."
+        else:
+            terms = "The licence of its pretrained weights is on their publisher's page."
+        yield f"{_plain(name)}: {terms}"
+
+
+def _published_licence(spec: BackboneSpec) -> str | None:
+    if spec.library == "timm" and timm.is_model(spec.name):
+        with suppress(RuntimeError):  # a tag that this timm does not know
+            return timm.get_pretrained_cfg_value(spec.name, "license")
+    return LICENCES.get(spec.name)
+
+
+def _plain(text: str) -> str:
+    """Keep a user's text from acting as Markdown or HTML."""
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)

@@ -1,0 +1,135 @@
+"""Labelling and embedding images, from a model or from its folder."""
+
+import dataclasses
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+from anyshift.core.outputs import check_output
+from anyshift.encoders.embed import BATCH_SIZE
+from anyshift.model.model import Model, Run, named_embeddings, open_model
+from anyshift.model.results import (
+    Embeddings,
+    Predictions,
+    holds_embeddings,
+    holds_predictions,
+    write_embeddings,
+    write_predictions,
+)
+
+
+def predict(
+    run: Run,
+    *images: Any,
+    out: str | PathLike[str] | None = None,
+    adapt: str | None = None,
+    adapter_settings: Mapping[str, Any] | None = None,
+    batch_size: int = BATCH_SIZE,
+    seed: int = 0,
+    device: str = "auto",
+    strict: bool = False,
+    min_confidence: float | None = None,
+    max_novelty: float | None = None,
+    details: bool = False,
+    overwrite: bool = False,
+) -> Predictions:
+    """Label images. The adapter surveys all of them, then answers them as one shuffled stream.
+
+    Parameters
+    ----------
+    run
+        A model, or its folder.
+    *images
+        Files, folders, manifests, archives, PIL images, arrays, open files, a pandas Series or
+        DataFrame, a torch data set, or any iterable of images.
+    out, overwrite
+        A CSV file to write as well, and whether it may replace anything but earlier predictions.
+    adapt, adapter_settings
+        A test-time adapter in place of the model's own, and the adapter's settings.
+    batch_size, seed
+        How many images the adapter sees at once, and the seed of their order.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error. Otherwise it keeps its row, with the cause.
+    min_confidence, max_novelty
+        An answer is withheld below this calibrated confidence, or above this novelty. A rule that
+        `calibrate` stored in the model always applies.
+    details
+        Whether to add the probability of every class and, to the table, each image's novelty.
+
+    Returns
+    -------
+    Predictions
+        A list with a `Prediction` for every input, in input order.
+
+    Examples
+    --------
+    >>> for prediction in anyshift.predict("model", "field"):
+    ...     print(prediction.path, prediction.label, prediction.confidence)
+    """
+    path = (
+        None
+        if out is None
+        else check_output(out, "predictions.csv", holds_predictions, overwrite, images)
+    )
+    predictions = _afresh(run).predict(
+        *images,
+        adapt=adapt,
+        adapter_settings=adapter_settings,
+        batch_size=batch_size,
+        seed=seed,
+        device=device,
+        strict=strict,
+        min_confidence=min_confidence,
+        max_novelty=max_novelty,
+        details=details,
+    )
+    if path:
+        write_predictions(path, predictions)
+    return predictions
+
+
+def embed(
+    run: Run,
+    *images: Any,
+    out: str | PathLike[str] | None = None,
+    batch_size: int = BATCH_SIZE,
+    device: str = "auto",
+    strict: bool = False,
+    overwrite: bool = False,
+) -> Embeddings:
+    """Compute the features that a model's head reads. No adapter is used.
+
+    Parameters
+    ----------
+    run, *images, batch_size, device, strict, overwrite
+        As for `predict`.
+    out
+        An `.npz` file to write as well, with the arrays `paths` and `embeddings`.
+
+    Returns
+    -------
+    Embeddings
+        The name and the features of every input, in input order.
+
+    Examples
+    --------
+    >>> result = anyshift.embed("model", "field")
+    >>> result.paths[0], result.embeddings.shape
+    ('field/0001.jpg', (300, 768))
+    """
+    path = (
+        None
+        if out is None
+        else check_output(out, "embeddings.npz", holds_embeddings, overwrite, images)
+    )
+    result = Embeddings(*named_embeddings(_afresh(run), images, batch_size, device, strict))
+    if path:
+        write_embeddings(path, result)
+    return result
+
+
+def _afresh(run: Run) -> Model:
+    """Return the model without its kept predictor, which would miss a hook added since."""
+    return dataclasses.replace(open_model(run))

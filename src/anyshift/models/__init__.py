@@ -1,1 +1,0 @@
-"""Backbones as stages, the classifiers built on them, and the saved model."""

@@ -6,7 +6,6 @@ from torch.nn import functional as F
 
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.base import Backbone, Stage
-from anyshift.model.reference import Reference
 from tests.tiny import tiny_backbone
 
 CLASSES = 4
@@ -51,12 +50,9 @@ def colours(y, *, drift=0.0, noise=0.1, seed=1):
     return (corners[y] + drift * corners[0] + scatter)[:, :, None, None].repeat(1, 1, 16, 16)
 
 
-def colour_reader(*, reference=True):
+def colour_reader():
     """No batch norm: the nearest corner."""
     model = around(Stage(), Stage(), Stage(nn.AdaptiveAvgPool2d(1), nn.Flatten()))
     model.head.weight.copy_(model.features(colours(torch.arange(CLASSES), noise=0)))
     model.head.bias.zero_()
-    if reference:
-        y = labels(100)
-        model.reference = Reference(model.features(colours(y, noise=0.2, seed=0)), y)
     return model

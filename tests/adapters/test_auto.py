@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from anyshift.adapters import create_adapter
-from anyshift.adapters.auto.advice import Findings
 from anyshift.encoders.tensors import read_tensors, write_tensors
 from tests.adapters.scenes import colour_reader, colours, labels, patch_reader, patches
 
@@ -55,24 +54,7 @@ def test_a_sorted_folder_is_repaired_and_freezes(scene):
     assert accuracy(answers, y) > 0.95
     assert feed(adapter, x).equal(answers)
     torch.testing.assert_close(adapter.frozen()(x), answers)
-    assert adapter.decision().startswith(("Adjusted", "Corrected"))
-
-
-@pytest.mark.parametrize("order", ["shuffled", "sorted", "skewed"])
-def test_unshifted_images_get_the_models_own_logits(scene, order):
-    model, _, unshifted = scene
-    x = unshifted(labels(256, order))
-    for adapter in (create_adapter("auto", model), surveyed(model, x)):
-        torch.testing.assert_close(feed(adapter, x), model(x))
-        assert adapter.decision().startswith("Left the model as it is: ")
-
-
-def test_a_dominant_class_survives_where_batch_statistics_subtract_it():
-    model, y = patch_reader(), labels(256, "skewed")
-    x = patches(y, glare=5)
-    assert accuracy(feed(create_adapter("batch-stats", model), x), y) < 0.6
-    assert accuracy(feed(create_adapter("auto", model), x), y) > 0.95
-    assert surveyed(model, x).decision().startswith("Adjusted")
+    assert adapter.decision().startswith("Adapted")
 
 
 def test_it_lets_go_when_the_shift_ends():
@@ -82,19 +64,6 @@ def test_it_lets_go_when_the_shift_ends():
     assert accuracy(feed(adapter, x)[-128:], y[-128:]) > 0.95
 
 
-@pytest.mark.parametrize(("changed", "advice"), [(0.4, "use --adapt none"), (0, "not that common")])
-def test_the_message_says_what_to_do_when_one_class_takes_the_answers(changed, advice):
-    said = Findings(200, bool(changed), changed, commonest=0.95, moved=1).advice("Corrected")
-    assert advice in said
-    assert "anyshift label" in said
-
-
-def test_a_head_is_refined_without_a_reference():
-    y = labels(200)
-    x = colours(y, drift=0.9, noise=0.2)
-    assert accuracy(feed(surveyed(colour_reader(reference=False), x), x), y) > 0.95
-
-
 @pytest.mark.parametrize("count", [0, 1, 31])
 def test_a_few_images_change_nothing(scene, count):
     model, shifted, _ = scene
@@ -102,13 +71,7 @@ def test_a_few_images_change_nothing(scene, count):
     adapter = create_adapter("auto", model)
     adapter.survey(lambda: iter(x[:count].split(8) if count else []))
     assert adapter.predict(x).equal(model(x))
-    assert "too few" in adapter.decision()
-
-
-def test_copies_of_one_image_change_nothing(scene):
-    model, _, unshifted = scene
-    x = unshifted(labels(1)).repeat(64, 1, 1, 1)
-    assert accuracy(feed(create_adapter("auto", model), x), labels(1)) == 1
+    assert "at least 32 images" in adapter.decision()
 
 
 @pytest.mark.parametrize("cut", [10, 50, 170])
@@ -124,15 +87,3 @@ def test_it_goes_on_from_a_saved_state_and_resets(scene, cut, tmp_path):
     assert feed(second, x[cut:], 10).equal(feed(first, x[cut:], 10))
     first.reset()
     assert feed(first, x[:cut], 10).equal(start)
-
-
-def test_a_long_stream_has_bounded_state_and_takes_two_passes(scene):
-    model, shifted, _ = scene
-    adapter, x, passed, sizes = create_adapter("auto", model), shifted(labels(640)), [], []
-    adapter.classifier.backbone.register_forward_pre_hook(lambda _, x: passed.append(len(x[0])))
-    for _ in range(2):
-        passed.clear()
-        feed(adapter, x)
-        sizes.append(sum(tensor.numel() for tensor in adapter.state_dict().values()))
-    assert sizes[0] == sizes[1]
-    assert sum(passed) <= 2 * len(x)

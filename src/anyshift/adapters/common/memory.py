@@ -32,10 +32,6 @@ class RecentRows(ResizableBuffers):
     def add(self, rows: Tensor) -> None:
         self.rows = torch.cat([self.rows, rows])[-self.limit :].clone()
 
-    def replace(self, rows: Tensor) -> None:
-        """Hold all of `rows` for now, whatever the limit."""
-        self.rows = rows.clone()
-
 
 def reservoir_sample(batches: Iterable[Tensor], limit: int) -> Tensor:
     """Return a uniform sample of at most `limit` rows in a random order, reading `batches` once."""

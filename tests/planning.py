@@ -7,7 +7,7 @@ import logging
 import numpy as np
 import pytest
 
-from anyshift.auto import budget, planner, tuned
+from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER
 from anyshift.data import ImageSet
 
@@ -31,10 +31,6 @@ def small_world(monkeypatch, tiny_siglip, tiny_vit, caplog):
     """Tiny networks that need no download, and a clock that ignores the machine."""
     ticks = itertools.count()
     monkeypatch.setattr(budget, "now", lambda: 0.05 * next(ticks))
-    set_planner(monkeypatch, encoders=((tiny_siglip, 0), (tiny_vit, 0)), smaller_sizes=(24, 16))
+    set_planner(monkeypatch, encoders=(tiny_siglip, tiny_vit), smaller_sizes=(24, 16))
     set_planner(monkeypatch, simple_enough=2)  # or the tints would never need a second encoder
-    monkeypatch.setattr(tuned, "LADDER", (("test_resnet", 32),))
-    monkeypatch.setattr(tuned, "FEWEST_STEPS", 0)
-    real = planner.tuned_settings
-    monkeypatch.setattr(planner, "tuned_settings", lambda *a: real(*a) | {"weights": "none"})
     caplog.set_level(logging.INFO, "anyshift")

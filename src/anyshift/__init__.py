@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from anyshift.data import Manifest, inspect
     from anyshift.datasets import fetch
     from anyshift.demos import demo
+    from anyshift.evaluation.compare import Comparison, compare
     from anyshift.evaluation.evaluate import Evaluation, evaluate
     from anyshift.exporting.export import Export, export
     from anyshift.field.adapt import adapt
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `anyshift --help` does not wait for torch.
 _HOMES = {
+    "Comparison": "evaluation.compare",
     "Embeddings": "model.results",
     "Estimate": "field.estimate",
     "Evaluation": "evaluation.evaluate",
@@ -42,6 +44,7 @@ _HOMES = {
     "Predictions": "model.results",
     "adapt": "field.adapt",
     "calibrate": "field.calibrate",
+    "compare": "evaluation.compare",
     "demo": "demos",
     "distill": "auto.distill",
     "embed": "model.predict",
@@ -63,6 +66,7 @@ _HOMES = {
 
 __all__ = [
     "AnyshiftError",
+    "Comparison",
     "Embeddings",
     "Estimate",
     "Evaluation",
@@ -75,6 +79,7 @@ __all__ = [
     "UserError",
     "adapt",
     "calibrate",
+    "compare",
     "demo",
     "distill",
     "embed",

@@ -19,12 +19,13 @@ Entries = list[dict[str, Any]]
 OVERVIEW = ("methods", "adapters", "benchmarks", "studies", "recipes")
 _AUTO = {
     "name": "auto",
-    "summary": "A head on frozen encoders, or fine-tuning where that does poorly.",
+    "summary": "A linear head on two frozen, pretrained encoders.",
     "citation": "",
     "settings": [
         {"name": "budget", "default": "null", "summary": "how long it may take, such as 3m"},
         {"name": "min_speed", "default": "null", "summary": "the least images a second"},
         {"name": "field", "default": "null", "summary": "unlabelled images to adapt to"},
+        {"name": "shares", "default": "null", "summary": "each class's share of those images"},
     ],
 }
 

@@ -13,6 +13,7 @@ from anyshift.core.errors import UserError
 from anyshift.data import match_classes
 from anyshift.data.readers.dataframes import image_column
 from anyshift.data.readers.memory import pandas_index
+from anyshift.model.shares import Shares
 
 __all__ = ["Classifier"]
 
@@ -26,8 +27,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
     Parameters
     ----------
     adapt
-        A test-time adapter in place of the model's own. An adapter makes an image's answer depend
-        on the others in the same call, which `"none"` rules out.
+        A test-time adapter for predicting. It makes an image's answer depend on the others in the
+        same call.
+    shares
+        Each class's share of the images, for `adapt="auto"` or the setting `field`.
     device
         `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     **settings
@@ -47,12 +50,19 @@ class Classifier(ClassifierMixin, BaseEstimator):
     array([0.94, 0.96, 0.95])
     """
 
-    def __init__(self, *, adapt: str | None = None, device: str = "auto", **settings: Any) -> None:
-        self.adapt, self.device, self._settings = adapt, device, settings
+    def __init__(
+        self,
+        *,
+        adapt: str | None = None,
+        shares: Shares = None,
+        device: str = "auto",
+        **settings: Any,
+    ) -> None:
+        self.adapt, self.shares, self.device, self._settings = adapt, shares, device, settings
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return `adapt`, `device` and the training settings that were given."""
-        return {"adapt": self.adapt, "device": self.device, **self._settings}
+        """Return `adapt`, `shares`, `device` and the training settings that were given."""
+        return {"adapt": self.adapt, "shares": self.shares, "device": self.device, **self._settings}
 
     def set_params(self, **params: Any) -> Self:
         """Change or add parameters, and return the estimator. `fit` checks their names."""
@@ -65,6 +75,8 @@ class Classifier(ClassifierMixin, BaseEstimator):
         self.classes_, indices = np.unique(y, return_inverse=True)
         data = _images(X), self._names()[indices]
         settings: dict[str, Any] = {"strict": True} | self._settings
+        if settings.get("field") is not None:
+            settings["shares"] = self.shares
         with tempfile.TemporaryDirectory() as folder:
             self.model_ = train(data, folder, device=self.device, **settings)
         return self
@@ -74,7 +86,10 @@ class Classifier(ClassifierMixin, BaseEstimator):
         check_is_fitted(self, "model_")
         images = _images(X)
         data = images, [None] * len(images)  # as a pair, it is one image a row whatever its shape
-        rows = self.model_.predict_proba(data, adapt=self.adapt, device=self.device, strict=True)
+        shares = self.shares if self.adapt == "auto" else None
+        rows = self.model_.predict_proba(
+            data, adapt=self.adapt, shares=shares, device=self.device, strict=True
+        )
         if len(rows) != len(images):
             raise UserError(
                 "X holds a video or another file of several frames. Give single frames."

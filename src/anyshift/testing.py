@@ -38,7 +38,7 @@ BATCHES = (4, 4, 3, 1)  # two before the save and two after, for an optimiser's 
 _SMALL_RUN = {"weights": "none", "size": SIZE, "batch_size": 16, "keep_orientation": True}
 _PREDICT = """
 import sys, numpy, anyshift
-rows = anyshift.predict(sys.argv[1], numpy.load(sys.argv[2]), adapt="none", device="cpu")
+rows = anyshift.predict(sys.argv[1], numpy.load(sys.argv[2]), device="cpu")
 numpy.savez(sys.argv[3], labels=[r.label for r in rows], confidence=[r.confidence for r in rows])
 """
 
@@ -114,11 +114,11 @@ def check_method(
         def run(folder: str, images: ImageSet, epochs: int) -> Model:
             return train(images, root / folder, settings=values, epochs=epochs, device="cpu")
 
-        with _trained_networks() as networks:
+        with _trained_models() as models:
             model = run("learn", source, epochs)
         accuracy = evaluate(model, unseen, adapt="none", device="cpu").accuracy
         require(accuracy >= 0.8, f"{name} scored {accuracy:.0%} on an easy task")
-        _check_new_process(name, networks[0], model, root, unseen.pixels(np.arange(len(unseen))))
+        _check_new_process(name, models[0], root, unseen.pixels(np.arange(len(unseen))))
 
         few = source.subset(np.arange(36))  # three steps an epoch at most
         first, second = run("first", few, 4), run("second", few, 4)
@@ -131,7 +131,7 @@ def check_method(
         require(_same_weights(first, resumed), f"{name} ended elsewhere after being resumed")
 
 
-def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: np.ndarray) -> None:
+def _check_new_process(name: str, live: Model, root: Path, pixels: np.ndarray) -> None:
     np.save(root / "images.npy", pixels)
     arguments = [root / "learn", root / "images.npy", root / "answers.npz"]
     child = subprocess.run(
@@ -141,11 +141,7 @@ def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: n
         text=True,
     )
     require(child.returncode == 0, f"{name}'s model failed in a new process:\n{child.stderr}")
-    here = predict(
-        Model(live, model.classes, model.decoding, temperature=model.temperature),
-        pixels,
-        device="cpu",
-    )
+    here = predict(live, pixels, device="cpu")
     with np.load(root / "answers.npz") as there:
         same = [row.label for row in here] == list(there["labels"]) and np.allclose(
             [row.confidence or 0 for row in here], there["confidence"], atol=1e-5
@@ -154,16 +150,16 @@ def _check_new_process(name: str, live: Any, model: Model, root: Path, pixels: n
 
 
 @contextmanager
-def _trained_networks() -> Iterator[list[Any]]:
-    """Collect each classifier as training left it, before it has been through a file."""
-    networks, save = [], Model.save
+def _trained_models() -> Iterator[list[Any]]:
+    """Collect each model as training left it, before it has been through a file."""
+    models, save = [], Model.save
 
     def spy(model: Model, folder: Any) -> None:
-        networks.append(model.classifier)
+        models.append(model)
         save(model, folder)
 
     with patch.object(Model, "save", spy):
-        yield networks
+        yield models
 
 
 @contextmanager

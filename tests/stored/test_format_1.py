@@ -31,7 +31,7 @@ def test_a_stored_model_predicts_the_same(stored, run, adapter):
     rows = expected(stored, run)
     # As logarithms, so that a saturated softmax hides nothing.
     assert np.log(probabilities(model, stored)) == pytest.approx(np.log(rows), abs=1e-3)
-    predictions = anyshift.predict(model, stored / "field", adapt="none", device="cpu")
+    predictions = anyshift.predict(model, stored / "field", device="cpu")
     assert [p.label for p in predictions] == [model.classes[index] for index in rows.argmax(1)]
     assert [p.confidence for p in predictions] == pytest.approx(rows.max(1), abs=1e-4)
 

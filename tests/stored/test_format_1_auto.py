@@ -33,15 +33,15 @@ def assert_answers(run, adapt, expected, tolerance=1e-4):
 def test_a_stored_model_predicts_and_measures_shift_the_same(answers, kind):
     shutil.rmtree("encoder")
     model = anyshift.load(kind)
-    assert (model.classifier.name, model.adapter) == (KINDS[kind], "auto")
-    assert_answers(model, "none", answers[kind]["none"])
+    assert (model.classifier.name, model.adapter) == (KINDS[kind], "none")
+    assert_answers(model, None, answers[kind]["none"])
     assert all(0 <= p.novelty <= 1 for p in anyshift.predict(model, "field"))
     found, expected = anyshift.estimate(model, "field").to_dict(), answers[kind]["estimate"]
     furthest, known = found["least_familiar"][0], expected["least_familiar"][0]
     for key in ("source_accuracy", "shift", "unfamiliar"):  # the estimate itself has been refitted
         assert found[key] == pytest.approx(expected[key], abs=0.03)
     assert furthest["distance"] == pytest.approx(known["distance"], rel=0.02)
-    assert len(training_split(model, "images").validation) == len(model.classifier.reference)
+    assert len(training_split(model, "images").validation) == len(model.active_site.source)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -50,9 +50,9 @@ def test_a_stored_finished_run_is_not_trained_again(answers, kind, caplog):
     assert "already holds this run" in caplog.text
 
 
-def test_a_stored_model_is_exported_with_the_one_output_that_its_users_unpack(answers):
+def test_a_stored_model_is_exported_with_its_novelty(answers):
     session = Runtime(anyshift.export("fine-tuned", "model.onnx").path).session
-    assert [output.name for output in session.get_outputs()] == ["probabilities"]
+    assert [output.name for output in session.get_outputs()] == ["probabilities", "novelty"]
 
 
 def test_a_stored_unfinished_run_ends_where_its_release_did(answers, caplog):

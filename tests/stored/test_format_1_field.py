@@ -36,7 +36,7 @@ def expected(archive, monkeypatch, caplog):
 
 @pytest.fixture
 def tiny_planner(monkeypatch):
-    set_planner(monkeypatch, encoders=ENCODERS)
+    set_planner(monkeypatch, encoders=tuple(name for name, _ in ENCODERS))
 
 
 def probabilities(rows):

@@ -4,7 +4,7 @@ import anyshift
 from anyshift.data import Decoding, loading, sources
 from anyshift.testing import stripes
 from anyshift.training import source as module
-from anyshift.training.source import Source, training_split
+from anyshift.training.source import TrainingData, training_split
 from tests.planning import set_planner, small_world  # noqa: F401
 from tests.tiny import QUICK, write_folders
 
@@ -13,7 +13,7 @@ SETTINGS = {"seed": 1, "validation": 0.25, "limit": 12, "validation_limit": 6}
 
 def test_a_split_size_gives_every_size_the_same_images(stripes_folder):
     def paths(split_size):
-        source = Source(stripes_folder, Decoding(size=32), split_size=split_size)
+        source = TrainingData(stripes_folder, Decoding(size=32), split_size=split_size)
         return [[part.paths for part in source.split(size, SETTINGS)] for size in (20, 32, 48)]
 
     shared, apart = paths(32), paths(None)

@@ -13,7 +13,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.registry import Registry
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.base import Needs, batch_norms
-from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.sharing import SharedParameter
 
 Batches = Callable[[], Iterable[Tensor]]
 
@@ -23,13 +23,6 @@ def plain_tensors() -> Iterator[None]:
     """Turn gradients off, but leave the caller's inference mode, which would keep them off."""
     with torch.inference_mode(False), torch.no_grad():
         yield
-
-
-class SharedParameter(nn.Parameter):
-    """A weight that no adapter changes, so that all copies of a classifier hold the same one."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
 
 
 def own_state(module: nn.Module) -> dict[str, Tensor]:
@@ -101,7 +94,7 @@ class Adapter(nn.Module, metaclass=_RemembersItsStart):
     def frozen(self) -> Classifier:
         """Return an ordinary classifier that holds what was learnt, and learns no more."""
         raise UserError(
-            f"What {self.name} learns does not fit into an ordinary model; try --adapt auto."
+            f"What {self.name} learns does not fit into an ordinary model; choose another --adapt."
         )
 
     def plain_copy(self) -> Classifier:
@@ -152,8 +145,6 @@ def create_adapter(
     >>> logits = adapter.predict(model.classifier.prepare(pixels))
     """
     kind, backbone = ADAPTERS[name], classifier.backbone
-    if isinstance(backbone, FrozenEncoder):
-        backbone = backbone.original
     if kind.needs.unmet(backbone):
         fitting = [other for other in ADAPTERS if not ADAPTERS[other].needs.unmet(backbone)]
         kind.needs.check(name, backbone, instead=f"one of: {', '.join(fitting)}")

@@ -18,10 +18,12 @@ from anyshift.data.sampling import balanced_sample, content_order
 from anyshift.data.sources import read_sources
 from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, describe
 from anyshift.encoders.devices import pick_device
-from anyshift.model.model import Model, Run, load, open_model, open_predictor
+from anyshift.model.model import Model, Run, load, open_model
+from anyshift.model.predictor import Predictor, open_predictor
+from anyshift.model.shares import Shares
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.settings import DECODING, parse_settings
-from anyshift.training.source import Source, source_of
+from anyshift.training.source import TrainingData, source_of
 from anyshift.training.train import Options, fit
 
 log = logging.getLogger(__name__)
@@ -43,7 +45,9 @@ def distill(
     *images: Any,
     out: str | PathLike[str],
     backbone: str = DEFAULT_BACKBONE,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     settings: Mapping[str, Any] | None = None,
     device: str = "auto",
     strict: bool = False,
@@ -57,9 +61,9 @@ def distill(
     run
         The teacher: a model, or its folder.
     *images
-        Sources of field images. The teacher adapts to each on its own, and their labels are unused.
-    adapt
-        The teacher's adapter, in place of its own.
+        Sources of field images. Their labels are unused.
+    site, adapt, shares
+        As for `predict`, for the teacher. An adapter meets each source on its own.
     out, backbone, settings, device, strict, overwrite, **keywords
         As for `train`, for the student.
 
@@ -75,7 +79,8 @@ def distill(
     if not images:
         raise UserError("Name at least one source of images.")
     RunFolder(out).refuse_input(run)
-    teacher = open_model(run)
+    teacher = open_model(run, site)
+    predictor = open_predictor(teacher, adapt, shares, None, device)
     known = teacher.info.get("settings", {})
     kept = {k: known[k] for k in ("keep_colour", "keep_orientation", *DECODING) if k in known}
     size = min(STUDENT_SIZE, teacher.decoding.size)
@@ -84,7 +89,7 @@ def distill(
     decoding = asked.decoding(describe(backbone, asked.size).size)
 
     with each_message_once():
-        field = _taught(teacher, list(images), decoding, adapt, device, strict)
+        field = _taught(predictor, list(images), decoding, strict)
         source = _source(teacher, decoding, len(field), asked.seed)
     lessons = field
     if source is not None:  # an image of the source that is given again keeps its true label
@@ -95,34 +100,29 @@ def distill(
         log.warning(f"The student will see no image of these classes: {format_list(unseen)}.")
     values = merge({"augment.flip": symmetries(lessons, asked.seed)[0]}, values)
 
+    if teacher.rule:
+        log.warning("The student has no guarantee. Run `anyshift calibrate` on it.")
     record = {
         "teacher": teacher.classifier.backbone.spec.name,
         "model_labelled_images": len(lessons) - len(source or ()),
         "source_images": len(source or ()),
     }
     options, info = Options(pick_device(device), overwrite), {"distilled": record}
-    fit(Source(lessons, decoding), RunFolder(out), parse_settings(values), options, info=info)
+    fit(TrainingData(lessons, decoding), RunFolder(out), parse_settings(values), options, info=info)
     log.info("The student's validation score is mostly agreement with its teacher, not accuracy.")
     return load(out)
 
 
-def _taught(
-    teacher: Model,
-    sources: list[Any],
-    decoding: Decoding,
-    adapt: str | None,
-    device: str,
-    strict: bool,
-) -> ImageSet:
+def _taught(predictor: Predictor, sources: list[Any], decoding: Decoding, strict: bool) -> ImageSet:
     """Return the images at the student's size, with the teacher's labels."""
-    predictor = open_predictor(teacher, adapt, None, device)
+    teacher = predictor.model
     listed = list(read_sources(sources[0] if len(sources) == 1 else sources, teacher.classes))
     large, small = (
         load_parts(listed, d, "all", teacher.classes, strict) for d in (teacher.decoding, decoding)
     )
     parts = []
     for seen, taught in zip(large, small, strict=True):
-        labels = predictor.predict(seen).labels
+        labels = predictor.predict(seen).labels.numpy()
         if decision := predictor.adapter.decision():
             log.info(f"{seen.name}: {decision}")
         parts.append(taught.replace(classes=teacher.classes, labels=labels, columns={}))

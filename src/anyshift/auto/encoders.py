@@ -5,50 +5,53 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from anyshift.auto.budget import gigaflops, seconds_for
+from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
-from anyshift.encoders.backbones import hub
+from anyshift.encoders.backbones import hub, zoo
 from anyshift.encoders.backbones.base import Backbone
-from anyshift.encoders.backbones.zoo import SCRATCH, create_backbone
-from anyshift.encoders.devices import place
-from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.encoders.text import fetch_text_files
 
 log = logging.getLogger(__name__)
 
-OPENING_IMAGES = 40  # opening and saving an encoder take about as long as it does on so many
+
+def input_size(request: Request) -> int:
+    """Return the size of image that the encoders take, without loading their weights."""
+    if "backbone" in request.values:
+        return zoo.describe(request.settings.backbone, request.settings.size).size
+    errors = []
+    for name in PLANNER.encoders:
+        try:
+            return zoo.describe(name).size
+        except hub.Unavailable as error:
+            errors.append(error)
+    raise _out_of_reach(errors[0])
 
 
 def open_encoders(request: Request) -> list[Backbone]:
-    """Open the user's backbone, or else each default encoder that can be had, the largest first."""
-    s, plan, clock = request.overrides.settings, request.plan, request.clock
-    if s.weights == SCRATCH:
-        return []
-    if "backbone" in request.overrides.frozen:
-        with clock.stopped():
-            return [_open(request, s.backbone, s.size)]
-    encoders = []
-    for name, cost in PLANNER.encoders:
-        last = name == PLANNER.encoders[-1][0]
-        if (
-            clock.limited
-            and not last
-            and cost * OPENING_IMAGES / gigaflops(request.device) > clock.left / 2
-        ):
-            plan.say(f"To keep the budget, gave up {name}.")
-            continue
+    """Open the user's backbone, or else each default encoder that can be had, the largest first.
+
+    The time that this takes is left out of the budget, since it may be that of a download.
+    """
+    before, encoders, errors = budget.now(), [], {}
+    if "backbone" in request.values:
+        encoders.append(_open(request, request.settings.backbone, request.settings.size))
+    for name in () if encoders else PLANNER.encoders:
         try:
-            with clock.stopped():
-                hub.fetch(name, hub.CONFIG)
-                hub.fetch(name, hub.WEIGHTS)
-                fetch_text_files(name)
+            hub.fetch(name, hub.CONFIG)
+            hub.fetch(name, hub.WEIGHTS)
+            fetch_text_files(name)
             encoders.append(_open(request, name, None))
         except hub.Unavailable as error:
-            cause = str(error).splitlines()[0]
-            log.warning(f"{cause}\nGoing on without it, which may cost a lot of accuracy.")
-            plan.reasons.append(f"{name} was neither on this machine nor within reach.")
+            errors[name] = error
+    if not encoders:
+        raise _out_of_reach(next(iter(errors.values())))
+    for name, failure in errors.items():
+        cause = str(failure).splitlines()[0]
+        log.warning(f"{cause}\nGoing on without it, which may cost a lot of accuracy.")
+        request.reasons.append(f"{name} was neither on this machine nor within reach.")
+    request.started += budget.now() - before
     return encoders
 
 
@@ -57,18 +60,36 @@ def fast_enough(request: Request, encoders: Sequence[Backbone], speed: float) ->
     seconds: dict[Backbone, float] = {}
     fastest = 0.0
     for choice in _choices(request, encoders):
-        seconds |= {x: _seconds_each(x) for x in choice if x not in seconds}
+        seconds |= {x: budget.seconds_each(x, request.device) for x in choice if x not in seconds}
         rate = 1 / sum(seconds[encoder] for encoder in choice) / PLANNER.speed_headroom
         if rate >= speed:
-            request.plan.say(
-                f"{describe(choice)} classifies about {rate:.0f} images a second here."
-            )
+            request.say(f"{describe(choice)} classifies about {rate:.0f} images a second here.")
+            if choice != list(encoders):
+                request.say(
+                    "That speed costs accuracy, above all under a shift. With field images, "
+                    "`anyshift distill` can make a better model of this speed."
+                )
             return choice
         fastest = max(fastest, rate)
     raise UserError(
         f"No encoder reaches {speed:g} images a second on {request.device}; the fastest does about "
         f"{fastest:.0f}. Lower --min-speed, or make a small network with `anyshift distill`."
     )
+
+
+def within_budget(
+    request: Request, encoders: Sequence[Backbone], wanted: int, fewest: int
+) -> tuple[list[Backbone], float]:
+    """Return the encoders, and the share of `wanted` images that the budget lets them embed.
+
+    Images are given up first, down to `fewest`, and then the costliest encoder.
+    """
+    kept, seconds = list(encoders), [budget.seconds_each(x, request.device) for x in encoders]
+    available = PLANNER.embedding_share * max(request.seconds - request.spent, 0)
+    while len(kept) > 1 and available / sum(seconds) < min(fewest, wanted):
+        request.say(f"To keep the budget, gave up {kept.pop(0).spec.name}.")
+        seconds.pop(0)
+    return kept, min(available / sum(seconds) / wanted, 1)
 
 
 def describe(encoders: Sequence[Backbone]) -> str:
@@ -85,15 +106,17 @@ def _choices(request: Request, encoders: Sequence[Backbone]) -> Iterator[list[Ba
 
 
 def _open(request: Request, name: str, size: int | None) -> Backbone:
-    int8 = request.overrides.frozen.get("precision") == "int8"
+    settings = request.settings
     with torch.random.fork_rng(devices=[]):
-        encoder = create_backbone(name, size, request.overrides.settings.weights, int8=int8)
+        encoder = zoo.create_backbone(
+            name, size, settings.weights, int8=settings.precision == "int8"
+        )
     encoder.freeze_all()
-    return place(encoder, request.device).eval()
+    return encoder.eval()
 
 
-def _seconds_each(encoder: Backbone) -> float:
-    count, size = 8 if encoder.mean.is_cpu else 32, encoder.spec.size
-    x = torch.zeros(count, 3, size, size, device=encoder.mean.device)
-    running = FrozenEncoder(encoder, cache=False)  # in int8, if that was asked for
-    return seconds_for(lambda: running.encode(x)) / count
+def _out_of_reach(error: Exception) -> UserError:
+    return UserError(
+        f"No pretrained encoder is on this machine or within reach. {str(error).splitlines()[0]}\n"
+        "Connect once to download it, or train another network with --method camera."
+    )

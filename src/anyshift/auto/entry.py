@@ -1,4 +1,4 @@
-"""`anyshift.train`: the planner, or one method in the training loop."""
+"""`anyshift.train`: the default method, or another one in the training loop."""
 
 import logging
 import os
@@ -11,13 +11,12 @@ from typing import Any
 from torch import nn
 
 from anyshift.auto.planner import train_auto
-from anyshift.auto.request import ABOUT_THE_DATA
+from anyshift.auto.request import ABOUT_THE_DATA, OWN
 from anyshift.core.errors import UserError
 from anyshift.core.settings import merge, read_toml
 from anyshift.encoders.backbones.hub import is_hub_name
 from anyshift.encoders.devices import pick_device
 from anyshift.model.model import Model
-from anyshift.model.storage import PLAN, RUN_RECORD
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.team import under_torchrun
 from anyshift.training.tracking import tracked
@@ -25,8 +24,6 @@ from anyshift.training.train import Options
 from anyshift.training.train import train as train_method
 
 log = logging.getLogger(__name__)
-
-_PLANNERS_OWN = ("budget", "field", "min_speed")
 
 
 def train(
@@ -57,8 +54,9 @@ def train(
         Any of `anyshift list settings`. Keywords such as `size=64` are laid over `settings`, such
         as `{"l2gp.alpha": 0.5}`, and those over the TOML file `config`. `backbone` may be your
         own `nn.Module` that returns features. The default `method` is `auto`, which takes a
-        `budget` such as `"10m"`, unlabelled `field` images, and a `min_speed` in images a second.
-        If you name no method but say how to train, with `epochs` for instance, it is `erm`.
+        `budget` such as `"10m"`, a `min_speed` in images a second, and unlabelled `field` images to
+        adapt to, with their `shares` as for `predict`. If you name no method but say how to train,
+        with `epochs` for instance, it is `erm`.
     device, strict
         As for `predict`.
     checkpoint_seconds
@@ -79,15 +77,16 @@ def train(
     >>> model = anyshift.train("photos", "l2gp-model", method="l2gp", size=112)
     """
     given = merge(settings or {}, keywords)
-    given = {k: v for k, v in given.items() if v is not None or k not in _PLANNERS_OWN}
+    given = {k: v for k, v in given.items() if v is not None or k not in OWN}
     values = merge({} if config is None else read_toml(Path(config)), given)
     options = Options(pick_device(device), overwrite, checkpoint_seconds, tensorboard)
-    if not _wants_planner(values, RunFolder(out).path, overwrite, tensorboard):
+    if not _is_auto(values):
         how: dict[str, Any] = {"config": config, "settings": given, "strict": strict}
         work = partial(train_method, data, out, **how, **options._asdict())
-    elif tensorboard or under_torchrun() or isinstance(values.get("backbone"), nn.Module):
+    elif under_torchrun() or isinstance(values.get("backbone"), nn.Module):
         raise UserError(
-            "auto takes neither --tensorboard, nor torchrun, nor your own module. Name a --method."
+            "The default method, auto, runs in one process on its own encoders. With torchrun or "
+            "your own module, name a --method, such as erm."
         )
     else:
         if isinstance(values.get("weights"), PathLike):
@@ -97,8 +96,9 @@ def train(
     return tracked(work, RunFolder(out)) if mlflow and leads else work()
 
 
-def _wants_planner(values: dict[str, Any], out: Path, overwrite: bool, tensorboard: bool) -> bool:
-    own = [key for key in _PLANNERS_OWN if key in values]
+def _is_auto(values: dict[str, Any]) -> bool:
+    """Return whether the default method trains. Only the method and the settings decide that."""
+    own = [key for key in OWN if key in values]
     if "method" in values:
         names = [word.strip().lower() for word in str(values["method"]).split("+")]
         if "auto" in names and len(names) > 1:
@@ -119,6 +119,4 @@ def _wants_planner(values: dict[str, Any], out: Path, overwrite: bool, tensorboa
                 "To keep the default, add --method auto."
             )
         return False
-    # A command that started a run with ERM must find that run again.
-    earlier = not overwrite and (out / RUN_RECORD).exists() and not (out / PLAN).exists()
-    return not (earlier or tensorboard or under_torchrun())
+    return True

@@ -1,111 +1,105 @@
-"""What the user asked of the planner, and what it has decided so far."""
+"""What the user asked of the default method, and what it has decided so far."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
-from anyshift.auto.budget import Clock
+from anyshift.auto import budget
 from anyshift.core.errors import UserError
-from anyshift.core.files import read_json, write_json
+from anyshift.core.progress import duration
 from anyshift.core.settings import merge
-from anyshift.model.storage import PLAN
-from anyshift.training.run_folder import CANDIDATES, RunFolder
+from anyshift.encoders.backbones.zoo import SCRATCH
+from anyshift.methods import METHODS
+from anyshift.model.shares import SHARES_NEEDED, Shares
 from anyshift.training.settings import DECODING, TrainSettings, parse_settings
-from anyshift.training.source import Source
-from anyshift.training.train import Options, fit
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
-# Facts about the data, which hold for every candidate.
+OWN = ("budget", "field", "shares", "min_speed")  # the settings that no other method takes
+# Facts about the data, which do not say how to train.
 ABOUT_THE_DATA = ("seed", "keep_colour", "keep_orientation", "balance", "validation", *DECODING)
 _ABOUT_THE_BACKBONE = ("backbone", "weights", "size")
-TUNED_METHOD = "camera"
 
 
-@dataclass(frozen=True)
-class Overrides:
-    """The user's own settings, dealt to the two candidates, where they override the planner."""
-
-    frozen: dict[str, Any]
-    tuned: dict[str, Any]
-    settings: TrainSettings  # `tuned`, with the usual defaults
-
-    @property
-    def expect_tuning(self) -> bool:
-        """Whether the user has named a backbone, or set something that only fine-tuning uses."""
-        return bool(self.tuned.keys() - {*ABOUT_THE_DATA, "limit", "precision", "compile"})
+@dataclass
+class Request:
+    given: dict[str, Any]  # the user's settings, without `OWN`
+    values: dict[str, Any]  # those that apply, as settings of the method `probe`
+    device: torch.device
+    seconds: float  # of the budget, or infinity
+    field_images: Any
+    shares: Shares
+    min_speed: float | None
+    started: float
+    reasons: list[str] = field(default_factory=list)
 
     @classmethod
-    def of(cls, values: Mapping[str, Any]) -> "Overrides":
-        if "recipe" in values:
-            raise UserError("A recipe fixes what auto would choose. Leave out one of the two.")
-        if "weights" in values and values["weights"] != "none" and "backbone" not in values:
-            raise UserError("With auto, --weights needs the --backbone that they belong to.")
-        shared = (
-            *ABOUT_THE_DATA,
-            "probe",
-            "limit",
-            *(_ABOUT_THE_BACKBONE if "backbone" in values else ()),
-        )
-        frozen = {key: value for key, value in values.items() if key in shared}
-        tuned = {key: value for key, value in values.items() if key != "probe"}
-        # In int8 the two default encoders together are faster on a CPU than the larger one alone.
-        precision = values.get("precision", "float32" if "backbone" in values else "int8")
-        if precision == "int8":
-            frozen["precision"] = "int8"
-            tuned.pop("precision", None)
-        parse_settings(merge(frozen, {"method": "probe"}))
-        return cls(frozen, tuned, parse_settings(merge(tuned, {"method": TUNED_METHOD})))
-
-
-class Plan:
-    """The planner's decisions, which the run folder keeps so that resuming decides alike."""
-
-    def __init__(self, folder: RunFolder) -> None:
-        self.folder, self.record = folder, read_json(folder.path / PLAN)
-        self.decisions: dict[str, Any] = self.record.setdefault("decisions", {})
-        self.reasons: list[str] = []
-
-    def decide(self, key: str, choose: Callable[[], T]) -> T:
-        """Return the JSON value that `choose` gives, or that it gave before an interruption."""
-        if key not in self.decisions:
-            self.decisions[key] = choose()
-            write_json(self.folder.path / PLAN, self.record)
-        return self.decisions[key]
-
-    def say(self, reason: str) -> None:
-        self.reasons.append(reason)
-        log.info(reason)
-
-    def candidate(self, name: str) -> Path:
-        return self.folder.path / CANDIDATES / name
-
-
-@dataclass(frozen=True)
-class Request:
-    source: Source
-    overrides: Overrides
-    options: Options
-    clock: Clock
-    plan: Plan
-    min_speed: float | None = None
+    def of(cls, values: Mapping[str, Any], device: torch.device) -> "Request":
+        given = {key: value for key, value in values.items() if key not in (*OWN, "method")}
+        limit, images, shares, speed = map(values.get, OWN)
+        if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
+            raise UserError(f"--min-speed is a number of images a second, such as 50, not {speed}.")
+        if images is not None and shares is None:
+            raise UserError(SHARES_NEEDED)
+        if images is None and shares is not None:
+            raise UserError("--shares describes the images of --field. Add those, or leave it out.")
+        seconds = math.inf if limit is None else budget.parse_budget(limit)
+        return cls(given, _applied(given), device, seconds, images, shares, speed, budget.now())
 
     @property
-    def device(self) -> torch.device:
-        return self.options.device
+    def settings(self) -> TrainSettings:
+        return parse_settings(self.values)
 
-    def by_device(self, pair: tuple[T, T]) -> T:
-        """Return the first value on a CPU, and else the second."""
-        return pair[self.device.type != "cpu"]
+    @property
+    def spent(self) -> float:
+        return budget.now() - self.started
 
-    def train(self, name: str, settings: Mapping[str, Any]) -> Path:
-        """Train a candidate as an ordinary run, and return its folder."""
-        folder = RunFolder(self.plan.candidate(name))
-        fit(self.source, folder, parse_settings(settings), self.options)
-        return folder.path
+    def asked(self) -> dict[str, Any]:
+        """Return the settings by which the same command finds its run again."""
+        checked = self.settings.model_dump(mode="json")
+        asked = {
+            key: checked[key]
+            for key in self.given.keys() & self.values.keys() - {"probe", "precision"}
+        }
+        return asked | {
+            "probe": self.given.get("probe"),
+            "given": sorted(self.given),
+            "int8": self.settings.precision == "int8",
+            "min_speed": self.min_speed,
+            "shares": self.shares if self.shares is None else str(self.shares),
+            "budget": duration(self.seconds) if math.isfinite(self.seconds) else None,
+        }
+
+    def warn_of_unused_settings(self) -> None:
+        if unused := sorted(self.given.keys() - {*self.values, "precision", "compile"}):
+            log.warning(
+                f"auto does not fine-tune, so these settings have no effect: {', '.join(unused)}. "
+                "To fine-tune, name another method, such as --method camera."
+            )
+
+    def say(self, reason: str) -> None:
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+            log.info(reason)
+
+
+def _applied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that bear on frozen encoders. The others are only checked."""
+    if "recipe" in given:
+        raise UserError("A recipe fixes what auto would choose. Leave out one of the two.")
+    if given.get("weights") == SCRATCH:
+        raise UserError("auto needs pretrained weights. To train from scratch, add --method erm.")
+    if "weights" in given and "backbone" not in given:
+        raise UserError("With auto, --weights needs the --backbone that they belong to.")
+    parse_settings(merge({k: v for k, v in given.items() if k not in METHODS}))
+    keys = (*ABOUT_THE_DATA, "probe", "limit", *_ABOUT_THE_BACKBONE * ("backbone" in given))
+    values = {key: value for key, value in given.items() if key in keys}
+    # In int8 the two default encoders together are faster on a CPU than the larger one alone.
+    if given.get("precision", "float32" if "backbone" in given else "int8") == "int8":
+        values["precision"] = "int8"
+    parse_settings(values := merge({"validation": 0}, values, {"method": "probe"}))
+    return values

@@ -16,6 +16,7 @@ import typer
 from anyshift.cli import cache
 from anyshift.cli.adapt import adapt
 from anyshift.cli.calibrate import calibrate
+from anyshift.cli.compare import compare
 from anyshift.cli.demo import demo
 from anyshift.cli.distill import distill
 from anyshift.cli.embed import embed
@@ -47,6 +48,7 @@ for command in (
     inspect,
     train,
     evaluate,
+    compare,
     predict,
     embed,
     estimate,

@@ -13,6 +13,8 @@ def adapt(
         list[str], typer.Argument(metavar="IMAGES...", help="Unlabelled images from the field.")
     ],
     out: options.NewRun,
+    shares: options.Shares = None,
+    site: options.NewSite = None,
     adapt: Annotated[str, Option(help="A test-time adapter; see `anyshift list`.")] = "auto",
     pairs: options.AdapterSettings = None,
     batch_size: options.StreamBatch = 32,
@@ -21,7 +23,7 @@ def adapt(
     strict: options.Strict = False,
     overwrite: options.OverwriteRun = False,
 ) -> None:
-    """Adapt a model to unlabelled images, and save it as an ordinary model."""
+    """Adapt a model to unlabelled images, and save it with a site for them."""
     import anyshift
     from anyshift.core.settings import parse_pairs
 
@@ -29,6 +31,8 @@ def adapt(
         run,
         *images,
         out=out,
+        shares=shares,
+        site=site,
         adapt=adapt,
         adapter_settings=parse_pairs(pairs or []),
         batch_size=batch_size,

@@ -16,6 +16,7 @@ def calibrate(
         Path, Option(metavar="FILE.csv", help="A random sample of the images, labelled.")
     ],
     out: options.NewRun,
+    site: options.NewSite = None,
     max_error: Annotated[
         float | None,
         Option(metavar="0..1", help="The largest share of wrong answers. [default: 0.05]"),
@@ -39,6 +40,7 @@ def calibrate(
         *images,
         labels=labels,
         out=out,
+        site=site,
         max_error=max_error,
         min_recall=dict(map(_recall, min_recall or ())),
         map=class_map,

@@ -4,7 +4,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from anyshift.cli.options import Device, Strict, TrainingSettings, with_manifest_flags
+from anyshift.cli.options import (
+    Adapt,
+    Device,
+    Shares,
+    Site,
+    Strict,
+    TrainingSettings,
+    with_manifest_flags,
+)
 from anyshift.cli.output import resumable
 
 
@@ -19,7 +27,9 @@ def distill(
     size: Annotated[int | None, Option(help="The student's image size. [default: 112]")] = None,
     epochs: Annotated[int | None, Option(help="[default: 10]")] = None,
     seed: Annotated[int | None, Option(help="[default: 0]")] = None,
-    adapt: Annotated[str | None, Option(help="The teacher's adapter. By default, its own.")] = None,
+    site: Site = None,
+    adapt: Adapt = None,
+    shares: Shares = None,
     pairs: TrainingSettings = None,
     device: Device = "auto",
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in RUN2.")] = False,
@@ -37,7 +47,9 @@ def distill(
             *images,
             out=out,
             backbone=backbone,
+            site=site,
             adapt=adapt,
+            shares=shares,
             settings=merge(given, parse_pairs(pairs or [])),
             device=device,
             strict=strict,

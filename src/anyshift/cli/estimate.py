@@ -20,7 +20,9 @@ def estimate(
     images: Annotated[
         list[str], typer.Argument(metavar="IMAGES...", help="Field images; labels are ignored.")
     ],
+    site: options.Site = None,
     adapt: options.Adapt = None,
+    shares: options.Shares = None,
     pairs: options.AdapterSettings = None,
     sample: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write a random sample to label.")
@@ -53,7 +55,9 @@ def estimate(
         labels=labels,
         map=class_map,
         source=source or None,
+        site=site,
         adapt=adapt,
+        shares=shares,
         adapter_settings=parse_pairs(pairs or []),
         batch_size=batch_size,
         seed=seed,
@@ -67,29 +71,24 @@ def estimate(
     _print(result)
     if not (labels or sample):
         echo("For an exact interval, label a few images: add --sample FILE.csv.")
-    expected = result.accuracy if result.overall_accuracy is None else result.overall_accuracy
-    if expected is None or expected < LOW_ACCURACY:
-        start = shlex.join(["anyshift", "label", str(run), *map(str, images)])
+    if result.accuracy is None or result.accuracy < LOW_ACCURACY:
+        at_site = ["--site", site] if site else []
+        start = shlex.join(["anyshift", "label", str(run), *map(str, images), *at_site])
         echo(f"A few labels may mend the model. To start, run: {start} --labels labels.csv")
 
 
 def _print(result: "Estimate") -> None:
     if result.accuracy is None:
         echo(f"Accuracy: cannot tell, because {result.reason}.")
-    elif result.unknown_labelled:
-        echo(
-            f"Accuracy: about {result.overall_accuracy:.0%} ({result.level:.0%} interval "
-            f"{result.overall_low:.0%} to {result.overall_high:.0%}), from "
-            f"{result.labelled + result.unknown_labelled} labels",
-            f"On the {result.labelled} whose class the model has: {result.accuracy:.0%} "
-            f"({result.low:.0%} to {result.high:.0%})",
-        )
     else:
         basis = f"from {result.labelled} labels" if result.labelled else "without labels"
         interval = f"{result.level:.0%} interval {result.low:.0%} to {result.high:.0%}"
         echo(f"Accuracy: about {result.accuracy:.0%} ({interval}), {basis}")
+    if result.unknown_labelled:
+        known = result.labelled - result.unknown_labelled
+        echo(f"On the {known} whose class the model has: {result.known_class_accuracy:.0%}")
     if result.source_accuracy is not None:
-        echo(f"On held-out source images: {result.source_accuracy:.0%}")
+        echo(f"On source images that it did not learn from: {result.source_accuracy:.0%}")
     if result.shift is not None:
         echo(
             f"Shift: {result.shift:.2f} on a scale of 0 to 1. Of {result.images} images, "

@@ -1,5 +1,6 @@
+import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,7 +19,9 @@ def evaluate(
     data: Annotated[
         list[str], typer.Argument(metavar="DATA...", help="Labelled targets, scored one by one.")
     ],
+    site: options.Site = None,
     adapt: options.Adapt = None,
+    shares: options.Shares = None,
     pairs: options.AdapterSettings = None,
     order: Annotated[
         str | None,
@@ -52,7 +55,9 @@ def evaluate(
     result = anyshift.evaluate(
         run,
         *data,
+        site=site,
         adapt=adapt,
+        shares=shares,
         adapter_settings=parse_pairs(pairs or []),
         order=order,
         batch_size=batch_size,
@@ -66,27 +71,44 @@ def evaluate(
     if json:
         print_json(result.to_dict())
     else:
-        _print(result)
+        _print(result, run)
 
 
-def _print(result: "Evaluation") -> None:
-    targets = result.targets
+def _print(result: "Evaluation", run: Path) -> None:
+    targets, published = result.targets, result.with_published_adapter
     feeding = "each target seen whole" if result.surveyed else f"{result.order} order"
-    echo(f"Adapter {result.adapter}, {feeding}, batches of {result.batch_size}\n")
-    columns = {"accuracy": "overall_accuracy"}
+    adapter = f"adapter {result.adapter}, {feeding}, batches of {result.batch_size}"
+    echo(f"Site {result.site}, {'no adapter' if result.adapter == 'none' else adapter}\n")
+    columns = {"accuracy": "accuracy"}
     if any(target.unknown_classes for target in targets):
-        columns["on known classes"] = "accuracy"
+        columns["on known classes"] = "known_class_accuracy"
     columns["balanced"] = "balanced_accuracy"
     if any(target.worst_group_accuracy is not None for target in targets):
         columns["worst group"] = "worst_group_accuracy"
-    rows = [
-        [t.name, t.images + sum(t.unknown_classes.values())]
-        + [percent(getattr(t, figure)) for figure in columns.values()]
-        for t in targets
-    ]
-    if len(targets) > 1:
-        rows.append(["mean", "", *(percent(getattr(result, f, None)) for f in columns.values())])
-    print_table(["target", "images", *columns], rows)
+
+    def rows(found: "Evaluation", suffix: str = "") -> list[list[Any]]:
+        named: list[Any] = [(t.name, t.images, t) for t in found.targets]
+        named += [("mean", "", found)] * (len(targets) > 1)
+        return [
+            [name + suffix, count, *(percent(getattr(x, key, None)) for key in columns.values())]
+            for name, count, x in named
+        ]
+
+    adapted = rows(published, f", with {published.adapter}") if published else []
+    print_table(["target", "images", *columns], rows(result) + adapted)
+    if published:
+        command = f"anyshift adapt {shlex.quote(str(run))} IMAGES --adapt {published.adapter}"
+        echo(
+            f"\nThis method's paper adapts with {published.adapter}, which `predict` does not do. "
+            f"To build that in for images whose classes are well mixed, run: {command} --out RUN2"
+        )
+    for t in targets:
+        if t.abstained:
+            echo(
+                f"\n{t.name}: the rule leaves {t.abstained} of {t.images} images to a person, "
+                "which the table scores by their guess. Of the other answers, "
+                f"{percent(t.answered_accuracy)} are right."
+            )
     if decisions := [f"{t.name}: {t.decision}" for t in targets if t.decision]:
         echo("", *decisions)
 

@@ -11,6 +11,7 @@ from anyshift.cli.output import echo, percent, print_json
 def export(
     run: options.Run,
     out: Annotated[Path, typer.Option(metavar="FILE.onnx", help="The file to write.")],
+    site: options.Site = None,
     int8: Annotated[
         bool, typer.Option("--int8", help="8-bit weights and arithmetic. Needs --data.")
     ] = False,
@@ -22,9 +23,8 @@ def export(
     ] = None,
     class_map: options.ClassMap = None,
     novelty: Annotated[
-        bool | None,
-        typer.Option(help="Add the output `novelty`. [default: after update or calibrate]"),
-    ] = None,
+        bool, typer.Option(help="Add the output `novelty`, and with it some images' features.")
+    ] = True,
     as_json: options.Json = False,
     overwrite: options.Overwrite = False,
 ) -> None:
@@ -32,13 +32,20 @@ def export(
     import anyshift
 
     result = anyshift.export(
-        run, out, int8=int8, data=data or None, map=class_map, novelty=novelty, overwrite=overwrite
+        run,
+        out,
+        site=site,
+        int8=int8,
+        data=data or None,
+        map=class_map,
+        novelty=novelty,
+        overwrite=overwrite,
     )
     if as_json:
         return print_json(result.to_dict())
     echo(f"Wrote {result.path} ({result.bytes / 1e6:.1f} MB{', int8' if int8 else ''})")
     graph = "the graph before quantisation" if int8 else "it"
-    echo(f"In ONNX Runtime, {graph} is within {result.difference:.0e} of the model's probabilities")
+    echo(f"In ONNX Runtime, {graph} is within {result.difference:.0e} of the model in float32")
     if result.images:
         echo(f"Same label as the model on {percent(result.agreement)} of {result.images} images")
     if result.accuracy is not None:

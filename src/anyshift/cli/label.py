@@ -15,6 +15,7 @@ def label(
     labels: Annotated[
         Path, Option(metavar="FILE.csv", help="The label file, which is made or continued.")
     ],
+    site: options.Site = None,
     count: Annotated[int, Option(min=1, help="How many images to label.")] = 50,
     page: Annotated[
         bool, Option(help="With --no-page, only add blank rows, for a spreadsheet.")
@@ -35,6 +36,7 @@ def label(
         run,
         *images,
         labels=labels,
+        site=site,
         count=count,
         page=page,
         random=random,

@@ -24,7 +24,27 @@ Bands = Annotated[
 ]
 Adapt = Annotated[
     str | None,
-    typer.Option(help="A test-time adapter; see `anyshift list`. By default, the model's own."),
+    typer.Option(help="A test-time adapter; see `anyshift list`. By default, none."),
+]
+Shares = Annotated[
+    str | None,
+    typer.Option(
+        "--shares",
+        metavar="SHARES",
+        help="Each class's share of the images, for the adapter auto: even, source, or a list "
+        "such as good=0.95,scratch=0.05.",
+    ),
+]
+Site = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="The site that answers. [default: the last one written]"),
+]
+NewSite = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME",
+        help="The site to write; the others stay as they are. [default: the last one, or field]",
+    ),
 ]
 AdapterSettings = Annotated[
     list[str] | None,
@@ -51,6 +71,7 @@ ClassMap = Annotated[
 NewRun = Annotated[Path, typer.Option(metavar="RUN2", help="The folder for the new model.")]
 OverwriteRun = Annotated[bool, typer.Option("--overwrite", help="Replace the model in RUN2.")]
 StreamBatch = Annotated[int, typer.Option(min=1, help="Images that the adapter sees at once.")]
+PassBatch = Annotated[int, typer.Option(min=1, help="Images in one pass.")]
 StreamSeed = Annotated[int, typer.Option(min=0, help="The seed of the images' order.")]
 
 Command = Callable[..., None]

@@ -14,7 +14,9 @@ def serve(
     token: Annotated[
         str | None, typer.Option(help="A secret that clients must send. [default: $ANYSHIFT_TOKEN]")
     ] = None,
+    site: options.Site = None,
     adapt: options.Adapt = None,
+    shares: options.Shares = None,
     pairs: options.AdapterSettings = None,
     min_confidence: options.MinConfidence = None,
     max_novelty: options.MaxNovelty = None,
@@ -35,7 +37,7 @@ def serve(
     max_stream_mb: Annotated[float, typer.Option(help="The largest state of a stream.")] = 64,
     max_collect_mb: Annotated[float, typer.Option(help="The most that --collect keeps.")] = 500,
 ) -> None:
-    """Answer over HTTP, adapting to each named stream on its own."""
+    """Answer over HTTP, for all of the model's sites."""
     import anyshift
     from anyshift.core.settings import parse_pairs
 
@@ -45,7 +47,9 @@ def serve(
         port=port,
         # Typer would take an empty variable for none, and so start an open server.
         token=os.environ.get("ANYSHIFT_TOKEN") if token is None else token,
+        site=site,
         adapt=adapt,
+        shares=shares,
         adapter_settings=parse_pairs(pairs or []),
         min_confidence=min_confidence,
         max_novelty=max_novelty,

@@ -4,9 +4,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from anyshift.cli.options import Bands, Device, Strict, TrainingSettings, with_manifest_flags
+from anyshift.cli.options import (
+    Bands,
+    Device,
+    Shares,
+    Strict,
+    TrainingSettings,
+    with_manifest_flags,
+)
 from anyshift.cli.output import resumable
-from anyshift.core.stopwatch import timing_command
 
 
 @with_manifest_flags("data")
@@ -23,8 +29,9 @@ def train(
         str | None, Option(metavar="TIME", help="A limit for auto, such as 3m. [default: none]")
     ] = None,
     field: Annotated[
-        str | None, Option(metavar="IMAGES", help="Unlabelled images for auto to adapt to.")
+        str | None, Option(metavar="IMAGES", help="Unlabelled images to adapt to. Needs --shares.")
     ] = None,
+    shares: Shares = None,
     min_speed: Annotated[
         float | None, Option(metavar="N", help="Have auto reach N images a second on this device.")
     ] = None,
@@ -76,6 +83,7 @@ def train(
         "method": method,
         "budget": budget,
         "field": field,
+        "shares": shares,
         "min_speed": min_speed,
         "backbone": backbone,
         "weights": weights,
@@ -93,7 +101,7 @@ def train(
         "recipe": recipe,
     }
     given = {key: value for key, value in flags.items() if value is not None}
-    with resumable(), timing_command():
+    with resumable():
         anyshift.train(
             data[0] if len(data) == 1 else data,
             out,

@@ -15,6 +15,7 @@ def update(
         Path, Option(metavar="FILE.csv", help="Labelled field images, as `label` writes them.")
     ],
     out: options.NewRun,
+    site: options.NewSite = None,
     class_map: options.ClassMap = None,
     seed: options.StreamSeed = 0,
     device: options.Device = "auto",
@@ -30,6 +31,7 @@ def update(
         *images,
         labels=labels,
         out=out,
+        site=site,
         map=class_map,
         seed=seed,
         device=device,

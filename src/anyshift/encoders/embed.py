@@ -1,4 +1,4 @@
-"""The one loop that passes an image set through a network, and the embeddings that it gives."""
+"""Passing images through a classifier's encoders, to get the features that its head reads."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -12,11 +12,72 @@ from anyshift.core.progress import progress
 from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import Classifier, to_images
 from anyshift.encoders.backbones.base import evaluating
-from anyshift.encoders.frozen import image_store, with_frozen_encoders
+from anyshift.encoders.devices import place
+from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.sharing import sharing_weights
 
 BATCH_SIZE = 32
 
-Transform = Callable[[Tensor, np.ndarray], Tensor]  # of images in [0, 1], given their rows
+Transform = Callable[[Tensor], Tensor]  # of images in [0, 1]
+
+
+class Embedder:
+    """Computes a classifier's features, and returns them on the CPU.
+
+    The classifier is never changed. Without a `device`, it runs where it is. With `cache`, the
+    features of frozen encoders are kept on disk, and with `float32` those never run in int8.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        device: torch.device | None = None,
+        *,
+        cache: bool = True,
+        float32: bool = False,
+    ) -> None:
+        where = device or classifier.backbone.mean.device
+        self.encoders = [FrozenEncoder(x, where, float32) for x in classifier.frozen_encoders()]
+        if device and not self.encoders:
+            classifier = place(sharing_weights(classifier), device)
+        self.classifier, self.cache = classifier, cache
+
+    def __call__(
+        self,
+        images: ImageSet,
+        batch_size: int = BATCH_SIZE,
+        *,
+        transform: Transform | None = None,
+        quiet: bool = False,
+    ) -> Tensor:
+        """Return the `(images, width)` features of a whole set."""
+        features = torch.empty(len(images), self.classifier.head.in_features)
+        for rows in with_progress(images, even_batches(len(images), batch_size), quiet):
+            features[rows] = (
+                self._forward(images.pixels(rows), transform)
+                if transform
+                else self.of_rows(images, rows)
+            )
+        return features
+
+    def of_rows(self, images: ImageSet, rows: np.ndarray) -> Tensor:
+        """Return the features of one batch of a set."""
+        if self.cache and self.encoders:
+            return self.classifier.join([x.cached(images, rows) for x in self.encoders])
+        return self.of_pixels(images.pixels(rows))
+
+    def of_pixels(self, pixels: np.ndarray) -> Tensor:
+        """Return the features of uint8 `(images, size, size, 3)`, which are never cached."""
+        if self.encoders:
+            return self.classifier.join([x.encode(pixels) for x in self.encoders])
+        return self._forward(pixels)
+
+    def _forward(self, pixels: np.ndarray, transform: Transform | None = None) -> Tensor:
+        backbone = self.classifier.backbone
+        with evaluating(self.classifier):
+            x = to_images(pixels, backbone.mean.device)
+            x = backbone.normalize(transform(x) if transform else x)
+            return self.classifier.features(x).float().cpu()
 
 
 def even_batches(count: int, size: int = BATCH_SIZE) -> list[np.ndarray]:
@@ -24,70 +85,12 @@ def even_batches(count: int, size: int = BATCH_SIZE) -> list[np.ndarray]:
     return np.array_split(np.arange(count), math.ceil(count / size)) if count else []
 
 
-def pixel_batches(
-    images: ImageSet, batches: Sequence[np.ndarray], *, quiet: bool = False
+def with_progress(
+    images: ImageSet, batches: Sequence[np.ndarray], quiet: bool = False
 ) -> Iterator[np.ndarray]:
-    """Yield the pixels of each batch of rows, and show the progress."""
-    return map(images.pixels, _with_progress(images, batches, quiet))
-
-
-def _with_progress(
-    images: ImageSet, batches: Sequence[np.ndarray], quiet: bool
-) -> Iterator[np.ndarray]:
+    """Yield each batch of rows, and show the progress."""
     with nullcontext() if quiet else progress(images.name, sum(map(len, batches))) as advance:
         for rows in batches:
             yield rows
             if advance:
                 advance(len(rows))
-
-
-def embed(
-    classifier: Classifier,
-    images: ImageSet,
-    *,
-    batch_size: int = BATCH_SIZE,
-    transform: Transform | None = None,
-    quiet: bool = False,
-) -> Tensor:
-    """Return the `(images, width)` features that the classifier's head reads, on the CPU."""
-    batches = even_batches(len(images), batch_size)
-    features = torch.empty(len(images), classifier.head.in_features)
-    parts = embed_batches(classifier, images, batches, transform, quiet)
-    for z, rows in zip(parts, batches, strict=True):
-        features[rows] = z
-    return features
-
-
-def embed_batches(
-    classifier: Classifier,
-    images: ImageSet,
-    batches: Sequence[np.ndarray],
-    transform: Transform | None = None,
-    quiet: bool = False,
-) -> Iterator[Tensor]:
-    """Yield the features of each batch of rows, on the CPU.
-
-    A frozen encoder's features come from the cache wherever it has seen the same input before. If
-    a classifier has no others, the pixels of an image that it has seen are not even read.
-    """
-    network = with_frozen_encoders(classifier)
-    store = None if transform else image_store(network)
-
-    def compute(rows: np.ndarray) -> Tensor:
-        with evaluating(classifier):
-            x = to_images(images.pixels(rows), classifier.head.weight.device)
-            x = classifier.backbone.normalize(transform(x, rows) if transform else x)
-            return network.features(x).float().cpu()
-
-    for rows in _with_progress(images, batches, quiet):
-        if store is None:
-            yield compute(rows)
-        else:
-            keys = [key.tobytes() for key in images.records["digest"][rows]]
-            yield store.get_or_make(keys, lambda missing, rows=rows: compute(rows[missing]))  # type: ignore[misc]
-
-
-@torch.no_grad()
-def head_logits(classifier: Classifier, features: Tensor) -> Tensor:
-    """Return the logits of the classifier's head for embeddings, on the CPU."""
-    return classifier.head(features.to(classifier.head.weight)).float().cpu()

@@ -1,124 +1,69 @@
-"""Frozen encoders as they run outside training: shared, cached by content, and in int8 if asked."""
+"""A frozen encoder as it runs outside training: in int8 if asked, and cached by image."""
 
 import copy
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from anyshift.data.stores import digest
-from anyshift.encoders.architectures.base import Classifier
+from anyshift.data import ImageSet
+from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.int8 import int8_works, quantise
 from anyshift.encoders.store import VectorStore
 from anyshift.encoders.tensors import tensors_digest, weights_version
 
-M = TypeVar("M", bound=nn.Module)
-
 # Images a pass on a CPU, where more only spill out of the processor's caches.
 FLOAT_CHUNK, INT8_CHUNK = 8, 4
 
+# Each backbone's int8 form and its copies on other devices, which all of a model's sites share.
 _DERIVED: WeakKeyDictionary[Backbone, dict[str, tuple[Any, Any]]] = WeakKeyDictionary()
 
 
-class FrozenEncoder(nn.Module):
-    """Stands in for a frozen backbone, and computes each input's features only once.
+class FrozenEncoder:
+    """Runs a frozen backbone on a device. With `float32`, it never runs in int8."""
 
-    The backbone is not a submodule, so copying, moving, saving or resetting a network that holds
-    this module never touches the backbone's weights.
-    """
-
-    def __init__(
-        self, backbone: Backbone, device: torch.device | None = None, cache: bool = True
-    ) -> None:
-        super().__init__()
-        placed = backbone
-        if device is not None and torch.empty(0, device=device).device != backbone.mean.device:
-            placed = _derive(backbone, str(device), lambda: copy.deepcopy(backbone).to(device))
-        vars(self).update(original=backbone, placed=placed)
-        self.cache = cache
-        self._last: tuple[list[bytes], Tensor] = [], torch.empty(0)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.placed, name)  # such as `spec` and `normalize`
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        return self
-
-    @property
-    def int8(self) -> bool:
-        return self.in_int8(self.mean) and int8_works()
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The input's bytes cover both the image and its preprocessing.
-        keys = [digest(image.data) for image in x.permute(0, 2, 3, 1).cpu().contiguous().numpy()]
-        if keys != self._last[0]:  # an adapter and its caller often ask for the same batch
-            if self.cache:
-                features = self._store.get_or_make(keys, lambda missing: self.encode(x[missing]))
-            else:
-                features = self.encode(x)
-            self._last = keys, features.to(x)
-        return self._last[1].clone()
+    def __init__(self, backbone: Backbone, device: torch.device, float32: bool = False) -> None:
+        self.backbone, self.device = backbone, torch.empty(0, device=device).device
+        self.int8 = backbone.spec.int8 and not float32 and device.type == "cpu" and int8_works()
 
     @torch.no_grad()
-    def encode(self, x: Tensor) -> Tensor:
-        """Compute features, whether or not they are known."""
-        network, chunk = self.placed, FLOAT_CHUNK if x.is_cpu else len(x)
+    def encode(self, pixels: np.ndarray) -> Tensor:
+        """Compute the features of uint8 `(images, size, size, 3)`, and return them on the CPU."""
+        placed = self._placed()
+        x = placed.normalize(to_images(pixels, self.device))
+        network: nn.Module = placed
+        chunk = FLOAT_CHUNK if x.is_cpu else len(x)
         if self.int8:
-            network, chunk = _derive(network, "int8", lambda: quantise(self.placed)), INT8_CHUNK
+            network, chunk = self._derive("int8", lambda: quantise(placed)), INT8_CHUNK
         with torch.autocast(x.device.type, enabled=False):
-            return torch.cat([network(part) for part in x.split(chunk)])
+            return torch.cat([network(part) for part in x.split(chunk)]).float().cpu()
+
+    def cached(self, images: ImageSet, rows: np.ndarray) -> Tensor:
+        """Return the features of some rows. The pixels of a cached image are not even read."""
+        keys = [key.tobytes() for key in images.records["digest"][rows]]
+        return self.store.get_or_make(keys, lambda new: self.encode(images.pixels(rows[new])))
 
     @cached_property
-    def key(self) -> list[Any]:
-        """Everything besides the input that the features depend on."""
-        layers = repr(self.original) if self.spec.library == "custom" else ""
-        weights = tensors_digest(self.original.state_dict(keep_vars=True))
-        return [self.spec.model_dump(), layers, self.int8, weights]
+    def store(self) -> VectorStore:
+        """The cache, whose key is everything besides the image that the features depend on."""
+        spec = self.backbone.spec
+        layers = repr(self.backbone) if spec.library == "custom" else ""
+        weights = tensors_digest(self.backbone.state_dict(keep_vars=True))
+        return VectorStore([spec.model_dump(), layers, self.int8, weights], spec.name, spec.size)
 
-    @cached_property
-    def _store(self) -> VectorStore:
-        return VectorStore(self.key, self.spec.name, self.spec.size)
+    def _placed(self) -> Backbone:
+        if self.backbone.mean.device == self.device:
+            return self.backbone
+        return self._derive(str(self.device), lambda: copy.deepcopy(self.backbone).to(self.device))
 
-
-def image_store(view: Classifier) -> VectorStore | None:
-    """Return a store for a classifier's features by image, if cached encoders give all of them."""
-    encoders = [part for part in view.modules() if isinstance(part, FrozenEncoder)]
-    others = any(isinstance(part, Backbone) for part in view.modules())
-    if others or not view.frozen_features or not all(encoder.cache for encoder in encoders):
-        return None
-    key = [view.name, view.options, [encoder.key for encoder in encoders]]
-    return VectorStore(key, f"{view.backbone.spec.name} (by image)", view.backbone.spec.size)
-
-
-def is_fixed(module: nn.Module) -> bool:
-    """Return whether `module` is a backbone whose features depend on nothing but the image.
-
-    One with batch norm is not, since adapters change its statistics as the images pass.
-    """
-    return isinstance(module, Backbone) and module.frozen and module.norm != "batch"
-
-
-def with_frozen_encoders(module: M, device: torch.device | None = None, cache: bool = True) -> M:
-    """Return a view of `module` in which a `FrozenEncoder` replaces each fixed backbone."""
-    if isinstance(module, Backbone):
-        return FrozenEncoder(module, device, cache) if is_fixed(module) else module  # type: ignore[return-value]
-    if not any(map(is_fixed, module.modules())):
-        return module
-    view = copy.copy(module)
-    view._modules = {
-        name: None if child is None else with_frozen_encoders(child, device, cache)
-        for name, child in module._modules.items()
-    }
-    return view
-
-
-def _derive(backbone: Backbone, name: str, make: Callable[[], M]) -> M:
-    """Return what `make` gives, which is kept until the backbone is changed or dropped."""
-    kept, version = _DERIVED.setdefault(backbone, {}), weights_version(backbone)
-    if name not in kept or kept[name][0] != version:
-        kept[name] = version, make()
-    return kept[name][1]
+    def _derive(self, name: str, make: Callable[[], Any]) -> Any:
+        """Return what `make` gives, which is kept until the backbone is changed or dropped."""
+        kept, version = _DERIVED.setdefault(self.backbone, {}), weights_version(self.backbone)
+        if name not in kept or kept[name][0] != version:
+            kept[name] = version, make()
+        return kept[name][1]

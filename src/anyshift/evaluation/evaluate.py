@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from statistics import fmean
@@ -17,18 +18,20 @@ from anyshift.data import ImageSet, concatenate, load_images
 from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import TargetScore, score, true_labels
-from anyshift.model.memory import image_ids
-from anyshift.model.model import Model, Run, open_model, open_predictor
+from anyshift.model.model import Model, Run, open_model
+from anyshift.model.predictor import NO_ADAPTER, Predictor, open_predictor
+from anyshift.model.shares import Shares
+from anyshift.model.site import SOURCE, Answers
 from anyshift.transforms.corruptions import corrupt_set, parse_corruptions
 from anyshift.transforms.streams import JOINT_ORDERS, check_order, joint_order, stream_order
 
 log = logging.getLogger(__name__)
 
-_ACCURACIES = ("overall_accuracy", "accuracy", "balanced_accuracy")
+_ACCURACIES = ("accuracy", "known_class_accuracy", "balanced_accuracy")
 
 Fed = tuple[ImageSet, np.ndarray]  # a target and its stream
-Answered = tuple[ImageSet, np.ndarray]  # the images that were fed, and the class given to each
-Answer = Callable[[ImageSet, np.ndarray], np.ndarray]
+Answered = tuple[ImageSet, Answers]  # the images that were fed, and their answers
+Answer = Callable[[ImageSet, np.ndarray], Answers]
 
 
 @dataclass(frozen=True)
@@ -41,16 +44,19 @@ class Evaluation(Tabular):
     seed: int
     targets: list[TargetScore]
     surveyed: bool = False  # the adapter saw each whole target before it answered
-
-    @property
-    def overall_accuracy(self) -> float:
-        """The unweighted mean over targets. Images of a class that the model lacks are errors."""
-        return fmean(target.overall_accuracy for target in self.targets)
+    site: str = SOURCE
+    # Unless an adapter was named: the same under that of the method's paper, such as L2GP's TTBN.
+    with_published_adapter: "Evaluation | None" = None
 
     @property
     def accuracy(self) -> float:
-        """The unweighted mean over targets, on the images whose class the model has."""
+        """The unweighted mean over targets. Images of a class that the model lacks are errors."""
         return fmean(target.accuracy for target in self.targets)
+
+    @property
+    def known_class_accuracy(self) -> float:
+        """The unweighted mean over targets, on the images whose class the model has."""
+        return fmean(target.known_class_accuracy for target in self.targets)
 
     @property
     def balanced_accuracy(self) -> float:
@@ -58,10 +64,17 @@ class Evaluation(Tabular):
 
     def to_dict(self) -> dict[str, Any]:
         means = {name: getattr(self, name) for name in _ACCURACIES}
-        return means | vars(self) | {"targets": [target.to_dict() for target in self.targets]}
+        published = self.with_published_adapter
+        nested = {"targets": [target.to_dict() for target in self.targets]}
+        return (
+            means
+            | vars(self)
+            | nested
+            | {"with_published_adapter": published and published.to_dict()}
+        )
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        figures = ("images", *_ACCURACIES, "worst_group_accuracy")
+        figures = ("images", *_ACCURACIES, "worst_group_accuracy", "abstained")
         for target in self.targets:
             row = {"target": target.name} | {name: getattr(target, name) for name in figures}
             yield row | {f"recall_{name}": recall for name, recall in target.recall.items()}
@@ -70,7 +83,9 @@ class Evaluation(Tabular):
 def evaluate(
     run: Run,
     *targets: Any,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     adapter_settings: Mapping[str, Any] | None = None,
     order: str | None = None,
     batch_size: int = BATCH_SIZE,
@@ -81,11 +96,11 @@ def evaluate(
     device: str = "auto",
     strict: bool = False,
 ) -> Evaluation:
-    """Score a model on labelled images.
+    """Score the answers of `predict` on labelled images.
 
     Parameters
     ----------
-    run, adapt, adapter_settings, batch_size, seed, device, strict
+    run, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
         As for `predict`.
     *targets
         Labelled sources. Each is scored on its own, with a fresh adapter.
@@ -115,9 +130,8 @@ def evaluate(
         raise UserError("Name at least one labelled set to evaluate on.")
     survey, order = not order, order or "shuffled"
     check_order(order)
-    model = open_model(run)
-    predictor = open_predictor(model, adapt, adapter_settings, device)
-    adapter = predictor.adapter
+    model = open_model(run, site)
+    predictor = open_predictor(model, adapt, shares, adapter_settings, device)
     corruptions = parse_corruptions([corrupt] if isinstance(corrupt, str) else corrupt)
     names = read_class_map(map)
     sets = [read_target(model, target, names, strict) for target in targets]
@@ -131,26 +145,33 @@ def evaluate(
             for name, level in corruptions:
                 yield corrupt_set(images, name, level, seed, Path(frost) if frost else None), stream
 
-    def answer(images: ImageSet, stream: np.ndarray) -> np.ndarray:
-        return predictor.predict(images, stream, batch_size, survey=survey).labels
+    def evaluation(predictor: Predictor) -> Evaluation:
+        def answer(images: ImageSet, stream: np.ndarray) -> Answers:
+            return predictor.predict(images, stream, batch_size, survey=survey)
 
-    if order in JOINT_ORDERS:
-        answers = _together(answer, [images for images, _ in variants()], order, seed)
-    else:
-        answers = _one_by_one(answer, variants())
-    scores = [  # each stream is fed only when its answers are asked for
-        replace(score(images, model.classes, predicted), decision=adapter.decision())
-        for images, predicted in answers
-    ]
-    for clean, first in zip(sets, scores[:: len(corruptions) or 1], strict=True):
+        if order in JOINT_ORDERS:
+            answered = _together(answer, [images for images, _ in variants()], order, seed)
+        else:
+            answered = _one_by_one(answer, variants())
+        adapter, scores = predictor.adapter, []
+        for images, answers in answered:  # each stream is fed only when its answers are asked for
+            found = score(images, model.classes, answers.labels.numpy(), answers.withheld.numpy())
+            scores.append(replace(found, decision=adapter.decision()))
+        surveyed = survey and type(adapter).survey is not Adapter.survey
+        return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed, model.site)
+
+    result = evaluation(predictor)
+    for clean, first in zip(sets, result.targets[:: len(corruptions) or 1], strict=True):
         if unknown := first.unknown_classes:
             listed = ", ".join(f"'{name}' ({count})" for name, count in unknown.items())
             log.warning(
                 f"{clean.name}: images of classes that the model lacks count as errors in the "
-                f"overall accuracy, and are left out of the other figures: {listed}"
+                f"accuracy, and are left out of the balanced accuracy: {listed}"
             )
-    surveyed = survey and type(adapter).survey is not Adapter.survey
-    return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed)
+    if adapt is None and model.adapter != NO_ADAPTER and model.site == SOURCE and not model.rule:
+        published = evaluation(Predictor(model, model.adapter, None, device))
+        return replace(result, with_published_adapter=published)
+    return result
 
 
 def read_target(
@@ -159,7 +180,7 @@ def read_target(
     """Read labelled images to score `model` on, with their classes renamed by `names`."""
     hint = [*model.classes, *names]
     images = load_images(target, model.decoding, role="test", strict=strict, classes=hint)
-    if learnt := int(np.isin(image_ids(images), model.classifier.memory.learnt_ids).sum()):
+    if learnt := int(model.learnt.includes(images).sum()):
         log.warning(
             f"{images.name}: the model learnt from {learnt} of these {len(images)} images, so the "
             "score flatters it."
@@ -186,6 +207,5 @@ def _one_by_one(answer: Answer, targets: Iterable[Fed]) -> Iterator[Answered]:
 def _together(answer: Answer, targets: list[ImageSet], order: str, seed: int) -> Iterator[Answered]:
     stream = joint_order(order, [images.labels for images in targets], seed)
     whole = concatenate(targets).replace(name=order)
-    predicted = answer(whole, stream)
-    ends = np.cumsum([len(images) for images in targets])
-    return zip(targets, np.split(predicted, ends[:-1]), strict=True)
+    answers, ends = answer(whole, stream), np.cumsum([0, *map(len, targets)])
+    return zip(targets, (answers.rows(slice(*span)) for span in pairwise(ends)), strict=True)

@@ -26,22 +26,20 @@ class TargetScore:
 
     name: str
     images: int  # those scored
-    accuracy: float  # on the images whose class the model has
+    accuracy: float  # an image of a class that the model lacks is an error
+    known_class_accuracy: float  # on the images whose class the model has
     balanced_accuracy: float  # the mean of `recall`
     recall: dict[str, float]  # for each of the model's classes that the target has
     by: dict[str, dict[str, float]]  # column, such as `domain`, to value to accuracy
     worst_group_accuracy: float | None
-    unknown_classes: dict[str, int]  # images left out because the model lacks their class
+    unknown_classes: dict[str, int]  # the images of each class that the model lacks
     skipped: list[dict[str, str]]  # unreadable files
     decision: str = ""  # the adapter's, at the end of the stream
-
-    @property
-    def overall_accuracy(self) -> float:
-        """The accuracy over all images, with those of classes that the model lacks as errors."""
-        return self.accuracy * self.images / (self.images + sum(self.unknown_classes.values()))
+    abstained: int = 0  # images that the rule leaves to a person; `accuracy` scores their guess
+    answered_accuracy: float | None = None  # on the other images, if there are both kinds
 
     def to_dict(self) -> dict[str, Any]:
-        return {"name": self.name, "overall_accuracy": self.overall_accuracy} | asdict(self)
+        return asdict(self)
 
 
 def true_labels(images: ImageSet, classes: Sequence[str]) -> np.ndarray:
@@ -79,17 +77,18 @@ def summarise(logits: Tensor, labels: Any) -> dict[str, float]:
     }
 
 
-def score(images: ImageSet, classes: Sequence[str], predicted: np.ndarray) -> TargetScore:
+def score(
+    images: ImageSet,
+    classes: Sequence[str],
+    predicted: np.ndarray,
+    withheld: np.ndarray | None = None,
+) -> TargetScore:
     """Score `predicted`, which indexes the model's `classes`."""
     labels = true_labels(images, classes)
-    known = labels >= 0
-    right = (predicted == labels)[known]
-    recall = {classes[int(label)]: v for label, v in _means(right, labels[known]).items()}
-    by = {
-        column: _means(right, np.asarray(values)[known])
-        for column, values in images.columns.items()
-        if column != "split"
-    }
+    known, right = labels >= 0, predicted == labels
+    answered = right if withheld is None else right[~withheld]
+    recall = {classes[int(label)]: v for label, v in _means(right[known], labels[known]).items()}
+    by = {column: _means(right, x) for column, x in images.columns.items() if column != "split"}
     by = {column: means for column, means in by.items() if len(means) > 1}
     groups = next((by[column] for column in ("subgroup", "group", "domain") if column in by), None)
     unknown = Counter(images.classes[i] if i >= 0 else "" for i in images.labels[~known])
@@ -97,12 +96,15 @@ def score(images: ImageSet, classes: Sequence[str], predicted: np.ndarray) -> Ta
         name=images.name,
         images=len(right),
         accuracy=float(right.mean()),
+        known_class_accuracy=float(right[known].mean()),
         balanced_accuracy=balanced_accuracy(predicted[known], labels[known]),
         recall=recall,
         by=by,
         worst_group_accuracy=min(groups.values()) if groups else None,
         unknown_classes=dict(unknown),
         skipped=[{"path": entry.path, "cause": entry.cause} for entry in images.skipped],
+        abstained=len(right) - len(answered),
+        answered_accuracy=float(answered.mean()) if 0 < len(answered) < len(right) else None,
     )
 
 

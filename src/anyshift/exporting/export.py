@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 
 from anyshift.core.errors import AnyshiftError, UserError, import_extra
@@ -16,9 +17,11 @@ from anyshift.core.outputs import check_output, ends_with_mark
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
-from anyshift.encoders.embed import even_batches, pixel_batches
+from anyshift.encoders.embed import even_batches, with_progress
 from anyshift.evaluation.metrics import true_labels
+from anyshift.heads.rule import Rule
 from anyshift.model.model import Model, Run, open_model, read_inputs
+from anyshift.model.predictor import Predictor, require_portable_guarantee
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +43,7 @@ class Export(Tabular):
     images: int = 0
     agreement: float | None = None  # the share of images to which both give the same label
     accuracy: float | None = None  # the file's
-    model_accuracy: float | None = None  # without an adapter
+    model_accuracy: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return vars(self) | {"path": str(self.path)}
@@ -53,22 +56,23 @@ def export(
     run: Run,
     out: str | PathLike[str],
     *,
+    site: str | None = None,
     int8: bool = False,
     data: Any = None,
     map: ClassMap = None,
-    novelty: bool | None = None,
+    novelty: bool = True,
     overwrite: bool = False,
 ) -> Export:
     """Write one ONNX file that maps uint8 `(batch, size, size, 3)` to calibrated probabilities.
 
-    A model with a rule also gives `label`, which is -1 where it abstains, and any model can give
-    `novelty`. The file is kept only if ONNX Runtime gives the model's answers with it. This needs
+    It also gives `novelty` and, for a model with a rule, `label`, which is -1 where that abstains.
+    The file is kept only if ONNX Runtime gives the model's answers with it. This needs
     the `onnx` extra.
 
     Parameters
     ----------
-    run
-        A model, or its folder.
+    run, site
+        As for `predict`. The file holds that site alone.
     out, overwrite
         The `.onnx` file to write, and whether it may replace anything but an earlier export.
     int8
@@ -78,8 +82,7 @@ def export(
     map
         As for `evaluate`.
     novelty
-        Whether to add that output. By default it is added for a model that was updated, calibrated
-        or wrapped. Any other has one output, as programs that unpack it expect.
+        Whether to add that output, which puts the remembered images' features into the file.
 
     Returns
     -------
@@ -102,10 +105,14 @@ def export(
         raise UserError(
             "--int8 needs --data: images on which to set its ranges and measure its cost."
         )
-    model = open_model(run)
+    model = open_model(run, site)
+    require_portable_guarantee(model, "in an ONNX file")
+    if int8 and model.rule:
+        raise UserError(
+            "The model's guarantee was proven in float32, and would not hold in int8. Leave out "
+            "--int8, or export a site without a guarantee."
+        )
     images = None if data is None else rename_classes(_read(data, model), read_class_map(map))
-    if novelty is None:
-        novelty = not model.info.keys().isdisjoint({"updates", "calibration", "wrapped"})
     pipeline, properties = graph.Pipeline(model, novelty), graph.metadata(model)
     with atomic(path) as temporary:
         temporary.touch()  # a folder that cannot be written fails before the work
@@ -117,10 +124,10 @@ def export(
             if int8:
                 graph.save(quantising.quantised(temporary, pipeline, images), properties, temporary)
             file = graph.Runtime(temporary)
-            figures = _compare(pipeline.probabilities, file.probabilities, images, model)
+            figures = _compare(file.probabilities, images, model)
         size = temporary.stat().st_size
     result = Export(Path(out).expanduser(), size, int8, difference, **figures)
-    _warn(result, model)
+    _warn(result)
     return result
 
 
@@ -158,31 +165,24 @@ def _test_pictures(size: int) -> np.ndarray:
     return np.stack([np.array(Image.fromarray(grid).resize((size, size))) for grid in grids])
 
 
-def _compare(
-    original: Probabilities, file: Probabilities, images: ImageSet, model: Model
-) -> dict[str, Any]:
-    batches = pixel_batches(images, even_batches(len(images), BATCH_SIZE))
-    expected, found = np.hstack([[original(x).argmax(1), file(x).argmax(1)] for x in batches])
+def _compare(file: Probabilities, images: ImageSet, model: Model) -> dict[str, Any]:
+    """Set the file's labels beside those of `predict`, in the arithmetic that each runs in."""
+    expected = Predictor(model, device="cpu").predict(images).labels.numpy()
+    batches = with_progress(images, even_batches(len(images), BATCH_SIZE))
+    probabilities = torch.from_numpy(np.concatenate([file(images.pixels(x)) for x in batches]))
+    found = (model.rule or Rule()).apply(model.classes, probabilities, None)[0].numpy()
     figures = {"images": len(images), "agreement": float(np.mean(found == expected))}
     try:
         truth = true_labels(images, model.classes)
     except UserError:  # unlabelled images, or folders that are not classes
         return figures
-    if (known := truth >= 0).any():
-        figures["accuracy"] = float(np.mean((found == truth)[known]))
-        figures["model_accuracy"] = float(np.mean((expected == truth)[known]))
+    labelled = images.labels >= 0
+    figures["accuracy"] = float(np.mean((found == truth)[labelled]))
+    figures["model_accuracy"] = float(np.mean((expected == truth)[labelled]))
     return figures
 
 
-def _warn(result: Export, model: Model) -> None:
-    if model.adapter != "none":
-        log.warning(
-            f"This model predicts with the adapter '{model.adapter}', but the file does not adapt: "
-            "it answers as `--adapt none` does. To build the adaptation in, run "
-            "`anyshift adapt RUN IMAGES --out RUN2` and export RUN2."
-        )
-    if model.rule and result.int8:
-        log.warning("The guarantee was measured on the model, and may not hold for its int8 file.")
+def _warn(result: Export) -> None:
     if result.accuracy is not None and result.model_accuracy is not None:
         loss = result.model_accuracy - result.accuracy
         if result.int8 and loss > NOTABLE_LOSS:

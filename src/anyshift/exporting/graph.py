@@ -16,7 +16,6 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.core.errors import AnyshiftError, UserError
-from anyshift.heads.novelty import Novelty
 from anyshift.model.model import Model
 
 FORMAT = 1  # of the input, the output and the metadata
@@ -31,27 +30,18 @@ class Pipeline(nn.Module):
     def __init__(self, model: Model, novelty: bool = True) -> None:
         super().__init__()
         self.classifier = copy.deepcopy(model.classifier).cpu().float()
-        self.temperature, self.size = model.temperature, model.decoding.size
-        self.classes, self.rule, self.novelty = (
-            model.classes,
-            model.rule,
-            Novelty.of(self.classifier),
-        )
-        self.outputs = (
-            [OUTPUT] + [NOVELTY] * bool(novelty and self.novelty) + [LABEL] * bool(self.rule)
-        )
+        self.site, self.size = model.active_site, model.decoding.size
+        self.novelty = self.site.novelty if novelty else None
+        self.outputs = [OUTPUT] + [NOVELTY] * bool(self.novelty) + [LABEL] * bool(self.site.rule)
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         # Contiguous, or pooling a channels-last map is exported as index arithmetic.
         x = images.permute(0, 3, 1, 2).contiguous().float() / 255
         z = self.classifier.features(self.classifier.backbone.normalize(x))
-        probabilities = torch.softmax(self.classifier.head(z) / self.temperature, dim=1)
-        novelty = self.novelty(z) if self.novelty else None
-        outputs = {OUTPUT: probabilities, NOVELTY: novelty}
-        if self.rule:
-            labels, withheld = self.rule.apply(self.classes, probabilities, novelty)
-            outputs[LABEL] = torch.where(withheld, -1, labels)
+        answers = self.site.answer(z if self.novelty else None, self.classifier.head(z))
+        labels = torch.where(answers.withheld, -1, answers.labels)
+        outputs = {OUTPUT: answers.probabilities, NOVELTY: answers.novelty, LABEL: labels}
         return tuple(outputs[name] for name in self.outputs)  # type: ignore[misc]
 
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:
@@ -106,6 +96,7 @@ def metadata(model: Model) -> dict[str, str]:
     size, interpolation = model.decoding.size, model.decoding.interpolation
     return {
         "format": str(FORMAT),
+        "site": model.site,
         "classes": json.dumps(model.classes),
         "decoding": model.decoding.model_dump_json(),
         "preprocessing": (

@@ -6,16 +6,14 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
-import torch
-
 from anyshift.core.errors import UserError, suggest
 from anyshift.data import match_classes, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.evaluation.metrics import LEVEL
-from anyshift.field.adapt import as_it_predicts
 from anyshift.field.guarantees import Field, fit_rule
-from anyshift.field.samples import learnt_ids, read_labels
-from anyshift.model.model import Model, Run, open_model, read_inputs
+from anyshift.field.samples import learnt_images, read_labels
+from anyshift.field.sites import site_to_write
+from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.training.run_folder import RunFolder
 
@@ -29,6 +27,7 @@ def calibrate(
     *images: Any,
     labels: str | PathLike[str],
     out: str | PathLike[str],
+    site: str | None = None,
     max_error: float | None = None,
     min_recall: Mapping[str, float] | None = None,
     map: ClassMap = None,
@@ -39,8 +38,8 @@ def calibrate(
 ) -> Model:
     """Save the model with a rule that keeps a guarantee on images like these.
 
-    Each guarantee holds for at least nine in ten random samples. It is about fixed answers, so the
-    model's adapter is first run on the images and built in.
+    Each guarantee holds for at least nine in ten random samples. It is proven in float32, in
+    which the site then answers on every device and in ONNX.
 
     Parameters
     ----------
@@ -50,6 +49,8 @@ def calibrate(
         The random sample that `estimate` or `label(random=True)` wrote, with its labels filled in.
     out, overwrite
         The folder for the new model, and whether a model there may be replaced.
+    site
+        As for `adapt`.
     max_error
         The largest share of errors among the answered images. An image of a class that the model
         lacks is an error. Without `min_recall`, the default is 0.05.
@@ -78,17 +79,18 @@ def calibrate(
             )
     folder, names = RunFolder(out), read_class_map(map)
     folder.refuse_input(run)
-    model = open_model(run)
+    model = site_to_write(run, site, changes_head=False)
+    model = with_site(model, dataclasses.replace(model.active_site, float32=True))
     recalls = _by_class(min_recall or {}, model.classes)
     inputs = read_inputs(model, images, strict)
     require_readable(inputs)
-    sample = read_labels(labels, inputs, model, names, learnt_ids(model))
-    model = as_it_predicts(model, inputs, seed, device)
-    predictor = Predictor(model.classifier, device=device, temperature=model.temperature)
-    probabilities = predictor.predict(inputs).probabilities
-    rule = fit_rule(Field(model.classes, probabilities, sample), max_error, recalls)
+    sample = read_labels(labels, inputs, model, names, learnt_images(model))
+    plain = Predictor(model, device=device).predict(inputs, seed=seed)
+    rule = fit_rule(Field(model.classes, plain.probabilities.numpy(), sample), max_error, recalls)
     rule = rule.model_copy(update={"guarantees": _in_words(max_error, recalls)})
-    answers, withheld = rule.apply(model.classes, torch.from_numpy(probabilities), None)
+    ruled = dataclasses.replace(model.active_site, rule=rule)
+    answers = ruled.answer(None, plain.logits)
+    withheld = answers.withheld
     record = {
         "level": LEVEL,
         "max_error": max_error,
@@ -97,13 +99,13 @@ def calibrate(
         "images": len(inputs),
         "abstained": int(withheld.sum()),
         "abstained_share": int(withheld.sum()) / len(inputs),
-        "relabelled": int(((answers.numpy() != probabilities.argmax(1)) & ~withheld.numpy()).sum()),
+        "relabelled": int(((answers.labels != plain.labels) & ~withheld).sum()),
         "rule": rule.model_dump(mode="json"),
     }
-    model = dataclasses.replace(model, rule=rule, info=model.info | {"calibration": record})
+    model = with_site(model, ruled.with_history(calibration=record))
     with folder.claim(overwrite) as claim:
         model.save(claim.folder.path)
-    log.info(f"Saved the model with its rule in {folder.path}")
+    log.info(f"Saved the model in {folder.path}, with the rule in its site '{model.site}'")
     return model
 
 

@@ -1,13 +1,14 @@
 """How far to trust a model on images that nobody has labelled."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from anyshift.core.errors import UserError
 from anyshift.core.outputs import check_output
@@ -17,18 +18,14 @@ from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import LEVEL, exact_interval
 from anyshift.field.label_free import Evidence, Verdict, assess
-from anyshift.field.samples import Labels, learnt_ids, read_labels, write_sample
+from anyshift.field.samples import Labels, learnt_images, read_labels, write_sample
 from anyshift.field.wrap import with_source
-from anyshift.model.memory import image_ids
-from anyshift.model.model import (
-    Model,
-    Run,
-    open_model,
-    open_predictor,
-    read_inputs,
-    source_neighbours,
-)
-from anyshift.model.predictor import NotFinite, Outputs, Predictor
+from anyshift.heads.neighbours import SourceNeighbours
+from anyshift.model.model import Model, Run, open_model, read_inputs
+from anyshift.model.predictor import Predictor, open_predictor
+from anyshift.model.rows import Learnt
+from anyshift.model.shares import Shares
+from anyshift.model.site import SOURCE, Answers, NotFinite, Site
 from anyshift.training.calibrating import calibrated
 from anyshift.training.source import training_split
 
@@ -45,8 +42,8 @@ CAVEAT = (
 class Estimate(Tabular):
     """The accuracy to expect, and the shift. Shares are fractions; what is unknown is None.
 
-    `accuracy` is that on the classes which the model has. With labels, `overall_accuracy` counts
-    images of any other class as errors. Without labels it is None, since they cannot be seen.
+    With labels, an image of a class that the model lacks counts as an error, and is left out of
+    `known_class_accuracy`. Without labels, such images cannot be seen.
     """
 
     accuracy: float | None  # None: cannot tell, for the `reason` given
@@ -58,13 +55,11 @@ class Estimate(Tabular):
     caveat: str | None
     images: int
     adapter: str
-    source_accuracy: float | None  # on held-out source images, without an adapter
+    source_accuracy: float | None  # of this very head, on source images that it did not learn
     shift: float | None  # 0: as close to the source as its own images; 1: all are further
     unfamiliar: float | None  # the share that is further than 95% of the source's own images
     least_familiar: list[dict[str, Any]]  # path, label, confidence, distance
-    overall_accuracy: float | None = None
-    overall_low: float | None = None
-    overall_high: float | None = None
+    known_class_accuracy: float | None = None
     unknown_labelled: int = 0  # labelled images of classes that the model lacks
 
     def to_dict(self) -> dict[str, Any]:
@@ -77,7 +72,9 @@ class Estimate(Tabular):
 def estimate(
     run: Run,
     *images: Any,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     adapter_settings: Mapping[str, Any] | None = None,
     sample: str | PathLike[str] | None = None,
     sample_size: int = SAMPLE_SIZE,
@@ -94,7 +91,7 @@ def estimate(
 
     Parameters
     ----------
-    run, *images, adapt, adapter_settings, batch_size, seed, device, strict
+    run, *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
         As for `predict`.
     sample, sample_size, overwrite
         A CSV file for a random sample to label, its length, and whether it may replace a file.
@@ -123,39 +120,37 @@ def estimate(
         sample = check_output(sample, "sample.csv", lambda _: False, overwrite, [*images, labels])
         if sample_size < 1:
             raise UserError(f"A sample needs at least 1 image, not {sample_size}.")
-    names, stored = read_class_map(map), open_model(run)
-    model = _with_reference(stored, source)
-    if model.classifier.reference is None and labels is None and sample is None:
-        raise UserError(_no_reference(model))
-    if labels is None and model is not stored and stored.info.get("adaptations"):
-        log.warning(
-            "This model was adapted away from its source, which the estimate was not measured for. "
-            "Prefer the original model with --adapt."
-        )
-    predictor = open_predictor(stored, adapt, adapter_settings, device)  # as `predict` opens it
-    predictor.temperature = model.temperature
+    names, model = read_class_map(map), open_model(run, site)
+    trained = _with_source_rows(model.at_site(SOURCE if SOURCE in model.sites else None), source)
+    if not len(trained.active_site.source) and labels is None and sample is None:
+        raise UserError(_no_source_rows(model))
+    predictor = open_predictor(model, adapt, shares, adapter_settings, device)
     field = read_inputs(model, images, strict)
     require_readable(field)
     field = field.replace(labels=np.full(len(field), -1), classes=())
-    learnt = np.empty(0) if labels is None and sample is None else _unfair_ids(model, field)
+    learnt = Learnt() if labels is None and sample is None else _excluded_from_sample(model, field)
     known = None if labels is None else read_labels(labels, field, model, names, learnt)
 
-    overall: dict[str, Any] = {}
+    score, figures = model.active_site.history.validation, dict[str, Any]()
+    figures |= {"shift": None, "unfamiliar": None, "least_familiar": []}
     try:
-        probabilities, evidence = observe(model, predictor, field, batch_size, seed)
+        answers, features = observe(trained, predictor, field, batch_size, seed)
     except NotFinite:
         if known is not None:
             raise
-        verdict, evidence = Verdict(None, reason="the model's outputs are not finite"), None
+        verdict = Verdict(None, reason="the model's outputs are not finite")
     else:
+        if features is not None and len(trained.active_site.source) > 1:
+            figures |= _shift(trained.active_site, features, answers, model.classes, field)
         if known is not None:
-            verdict, overall = _proven(known, probabilities.argmax(1))
-        elif model.info.get("updates"):
+            verdict, by_class = _proven(known, answers.labels.numpy())
+            figures |= by_class
+        elif model.active_site.history.updates:
             verdict = Verdict(None, reason="the model was updated, so its source is no guide")
-        elif evidence is None:
+        elif features is None or trained.active_site.source_logits is None:
             verdict = Verdict(None, reason="the model remembers no held-out source images")
         else:
-            verdict = assess(evidence)
+            verdict = assess(evidence(trained.active_site, features, answers))
     if decision := predictor.adapter.decision():
         log.info(decision)
     if sample is not None:
@@ -164,46 +159,51 @@ def estimate(
     return Estimate(
         **asdict(verdict),
         level=LEVEL,
-        labelled=0 if known is None else int((known.truth >= 0).sum()),
+        labelled=0 if known is None else len(known.rows),
         caveat=CAVEAT if known is None else None,
         images=len(field),
         adapter=predictor.adapter.name,
-        source_accuracy=evidence.source_accuracy if evidence else None,
-        **_shift(model, evidence, field),
-        **overall,
+        source_accuracy=score.accuracy if score else None,
+        **figures,
     )
 
 
 def observe(
-    model: Model,
+    trained: Model,
     predictor: Predictor,
     images: ImageSet,
     batch_size: int = BATCH_SIZE,
     seed: int = 0,
-) -> tuple[np.ndarray, Evidence | None]:
-    """Return the probabilities of `predict` and, if the model has a reference, the evidence."""
-    reference = model.classifier.reference
-    outputs = predictor.predict(images, None, batch_size, seed=seed, features=reference is not None)
-    if reference is None or outputs.features is None:
-        return outputs.probabilities, None
-    at_source = predictor.classify(reference.features)
-    if reference.logits is not None:
-        at_source = Outputs(reference.logits, predictor.temperature)
-    return outputs.probabilities, Evidence(
-        reference.features.numpy(),
-        reference.labels.numpy(),
-        at_source.probabilities,
-        outputs.features.numpy(),
-        predictor.classify(outputs.features).probabilities,
-        outputs.probabilities,
+) -> tuple[Answers, Tensor | None]:
+    """Return the answers of `predict`, and features that compare with `trained`'s source rows."""
+    comparable = len(trained.active_site.source) > 0
+    same = comparable and not predictor.site.overrides
+    answers = predictor.predict(images, None, batch_size, seed=seed, features=same)
+    if same or not comparable:
+        return answers, answers.features
+    return answers, Predictor(trained, device=predictor.device).embed(images, batch_size)
+
+
+def evidence(trained: Site, features: Tensor, answers: Answers) -> Evidence:
+    """Return what can be seen without labels, with all confidences at the source's temperature."""
+    logits = trained.source_logits, trained.head(features), answers.logits
+    at_source, unadapted, given = (trained.answer(None, x).probabilities.numpy() for x in logits)
+    source = trained.source
+    return Evidence(
+        source.features.numpy(),
+        source.labels.numpy(),
+        at_source,
+        features.numpy(),
+        unadapted,
+        given,
     )
 
 
-def _with_reference(model: Model, source: Any) -> Model:
-    """Return the model with a reference, which is rebuilt from its source if it has none."""
-    if model.classifier.reference is not None:
+def _with_source_rows(model: Model, source: Any) -> Model:
+    """Return the model with remembered source rows, which are rebuilt if it has none."""
+    if len(model.active_site.source):
         return model
-    if source is not None and "wrapped" in model.info:
+    if source is not None and "wrapped" in model.record:
         return with_source(model, source)
     if split := training_split(model, source):
         return calibrated(model, split.validation)
@@ -215,11 +215,11 @@ def _with_reference(model: Model, source: Any) -> Model:
     return model
 
 
-def _no_reference(model: Model) -> str:
-    if "wrapped" in model.info:
+def _no_source_rows(model: Model) -> str:
+    if "wrapped" in model.record:
         cause = "This model was wrapped without source images, which an estimate needs."
         way_out = "Name labelled images that it did not train on with --source"
-    elif model.info.get("data", {}).get("validation_images") == 0:
+    elif model.record.get("data", {}).get("validation_images") == 0:
         cause = "This model was trained without validation images, which an estimate needs."
         way_out = "Train it with some"
     else:
@@ -228,13 +228,13 @@ def _no_reference(model: Model) -> str:
     return f"{cause} {way_out}, or label a few of these images with --sample and --labels."
 
 
-def _unfair_ids(model: Model, field: ImageSet) -> np.ndarray:
-    """Return the ids of the images whose labels may not stand for `field`.
+def _excluded_from_sample(model: Model, field: ImageSet) -> Learnt:
+    """Return the images whose labels may not stand for `field`.
 
     Those are the images that the model has learnt from, unless `field` is its own training set.
     """
-    learnt, updated = learnt_ids(model), model.classifier.memory.updated_ids
-    if np.isin(image_ids(field), np.setdiff1d(learnt, updated)).mean() <= 0.5:
+    learnt, updated = learnt_images(model), model.active_site.learnt
+    if (learnt.includes(field) & ~updated.includes(field)).mean() <= 0.5:
         return learnt
     log.warning(
         f"{field.name}: the model was trained on most of these images, so a figure from their "
@@ -244,26 +244,25 @@ def _unfair_ids(model: Model, field: ImageSet) -> np.ndarray:
 
 
 def _proven(known: Labels, predicted: np.ndarray) -> tuple[Verdict, dict[str, Any]]:
-    """Return the verdict on the model's own classes, and the fields for that on all images."""
+    """Return the verdict on all labelled images, and the fields about the known classes."""
     right, blank = int((predicted[known.rows] == known.truth).sum()), len(known.passed_over)
     count, own = len(known.rows), int((known.truth >= 0).sum())
-    low, high = exact_interval(right, count - right, blank)
-    overall = {"overall_accuracy": right / count, "overall_low": low, "overall_high": high}
-    verdict = Verdict(right / own, *exact_interval(right, own - right, blank))
-    return verdict, overall | {"unknown_labelled": count - own}
+    verdict = Verdict(right / count, *exact_interval(right, count - right, blank))
+    return verdict, {"known_class_accuracy": right / own, "unknown_labelled": count - own}
 
 
-def _shift(model: Model, seen: Evidence | None, field: ImageSet) -> dict[str, Any]:
+def _shift(
+    trained: Site, features: Tensor, answers: Answers, classes: Sequence[str], field: ImageSet
+) -> dict[str, Any]:
     """Return the fields of an `Estimate` that say how far the images lie from the source."""
-    if seen is None or (neighbours := source_neighbours(model)) is None:
-        return {"shift": None, "unfamiliar": None, "least_familiar": []}
-    distances = neighbours.distances(seen.features)
+    neighbours = SourceNeighbours(trained.source.features.numpy())
+    distances = neighbours.distances(features.numpy())
     relative = neighbours.relative_to_median(distances)
     furthest = [
         {
             "path": field.paths[row],
-            "label": model.classes[seen.probabilities[row].argmax()],
-            "confidence": float(seen.probabilities[row].max()),
+            "label": classes[int(answers.labels[row])],
+            "confidence": float(answers.probabilities[row, answers.labels[row]]),
             "distance": float(relative[row]),
         }
         for row in np.argsort(-distances, kind="stable")[:LISTED].tolist()

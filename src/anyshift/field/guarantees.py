@@ -20,6 +20,8 @@ from anyshift.heads.rule import Rule
 RISK = 1 - LEVEL
 STEPS = 100  # candidate rules, from the strictest to one that answers every image
 HEADROOM = 1.5  # a run of tests starts where it expects this many times the answers that it needs
+# A limit lies this far below the probability that sets it, so that rounding moves no image across.
+MARGIN = 1 - 1e-4
 MOST_LABELS = 100_000  # that a message suggests
 
 
@@ -44,7 +46,7 @@ def fit_rule(field: Field, max_error: float | None, min_recall: Mapping[str, flo
         thresholds = {name: _class_threshold(field, name, x) for name, x in min_recall.items()}
         return Rule(class_thresholds=thresholds)
     confidence = field.probabilities.max(1)
-    limits = np.quantile(confidence, np.linspace(1, 0, STEPS + 1)[1:], method="lower")
+    limits = MARGIN * np.quantile(confidence, np.linspace(1, 0, STEPS + 1)[1:], method="lower")
     limits[-1] = 0
     answered = confidence >= limits[:, None]  # (step, image)
     proven = _prove_error(field, answered, max_error)
@@ -88,7 +90,7 @@ def _keeps_recall(sample: Labels, label: int, missed: np.ndarray, recall: float)
 def _class_threshold(field: Field, name: str, recall: float) -> float:
     label, sample = field.classes.index(name), field.sample
     scores = field.probabilities[:, label]
-    limits = np.unique([0, *scores[sample.rows[sample.truth == label]]])
+    limits = MARGIN * np.unique([0, *scores[sample.rows[sample.truth == label]]])
     return float(limits[_keeps_recall(sample, label, scores < limits[:, None], recall)].max())
 
 

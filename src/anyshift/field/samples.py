@@ -17,8 +17,8 @@ from anyshift.data.class_map import rename_classes
 from anyshift.data.names import format_list
 from anyshift.data.sampling import random_order
 from anyshift.evaluation.metrics import true_labels
-from anyshift.model.memory import image_ids
 from anyshift.model.model import Model
+from anyshift.model.rows import Learnt, image_ids
 from anyshift.training.source import training_split
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Labels:
     passed_over: np.ndarray  # the field images in blank rows between filled ones
 
 
-def write_sample(path: Path, images: ImageSet, size: int, seed: int, learnt: np.ndarray) -> None:
+def write_sample(path: Path, images: ImageSet, size: int, seed: int, learnt: Learnt) -> None:
     """Write a manifest with empty labels, in random order, so that its first rows are a sample too.
 
     It shows no prediction, which would sway whoever labels it, and no image in `learnt`.
@@ -48,10 +48,10 @@ def write_sample(path: Path, images: ImageSet, size: int, seed: int, learnt: np.
     write_csv(path, ["path", "label"], ([as_file(images, row, path), ""] for row in rows.tolist()))
 
 
-def sample_order(images: ImageSet, seed: int, left_out: np.ndarray) -> np.ndarray:
-    """Return the rows in the order in which a random sample takes them, without some image ids."""
+def sample_order(images: ImageSet, seed: int, left_out: Learnt) -> np.ndarray:
+    """Return the rows in the order in which a random sample takes them, without some images."""
     order = random_order(len(images), seed, "sample")
-    return order[~np.isin(image_ids(images)[order], left_out)]
+    return order[~left_out.includes(images)[order]]
 
 
 def as_file(images: ImageSet, row: int, sheet: Path) -> str:
@@ -89,12 +89,11 @@ def drawn_at_random(sheet: ImageSet) -> np.ndarray:
     return np.isin(marks, (RANDOM, GIVEN))
 
 
-def learnt_ids(model: Model) -> np.ndarray:
-    """Return the ids of the images whose labels the model has seen, as far as that is known."""
-    memory = model.classifier.memory
-    if not len(memory.trained_on) and (split := training_split(model)):  # an older model
-        return np.concatenate([memory.learnt_ids, image_ids(split.training)])
-    return memory.learnt_ids
+def learnt_images(model: Model) -> Learnt:
+    """Return the images whose labels the site has seen. Unless recorded, they are looked for."""
+    if not len(model.trained_on) and (split := training_split(model)):
+        return model.learnt | Learnt.of(split.training)
+    return model.learnt
 
 
 def read_labels(
@@ -102,15 +101,20 @@ def read_labels(
     images: ImageSet,
     model: Model,
     names: Mapping[str, str],
-    learnt: np.ndarray,
+    learnt: Learnt,
 ) -> Labels:
     """Read the labels of a sample of `images`. Rows are matched by pixels, so files may move.
 
-    Rows that `anyshift label` chose, and images whose ids are in `learnt`, are left out.
+    Rows that `anyshift label` chose, and the images in `learnt`, are left out.
     """
     path = Path(file)
     if path.is_dir():
         raise UserError(f"{path} is a folder. Give the file that --sample wrote, with its labels.")
+    if model.active_site.history.updates and not len(model.active_site.learnt):
+        raise UserError(
+            "This model has lost its memory.safetensors, so it cannot tell the labels that it "
+            "learnt from a fair sample. Copy that file back, or run `anyshift update` again."
+        )
     sheet = _unbiased(read_sheet(file, model, names), learnt)
     filled = np.flatnonzero(sheet.labels >= 0)
     labelled = sheet.subset(filled)
@@ -133,8 +137,8 @@ def read_labels(
     return Labels(rows, truth, _find(blank, images))
 
 
-def _unbiased(sheet: ImageSet, ids: np.ndarray) -> ImageSet:
-    random, learnt = drawn_at_random(sheet), np.isin(image_ids(sheet), ids)
+def _unbiased(sheet: ImageSet, known: Learnt) -> ImageSet:
+    random, learnt = drawn_at_random(sheet), known.includes(sheet)
     reasons = {"were not drawn at random": ~random, "the model has learnt from": random & learnt}
     counts = {reason: int((sheet.labels[rows] >= 0).sum()) for reason, rows in reasons.items()}
     left_out = " and ".join(f"{n} labels that {reason}" for reason, n in counts.items() if n)

@@ -1,6 +1,5 @@
 """Mending a model with a few labelled field images."""
 
-import copy
 import dataclasses
 import difflib
 import logging
@@ -11,22 +10,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, match_classes, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
-from anyshift.encoders.architectures.base import Classifier
 from anyshift.evaluation.metrics import balanced_accuracy
-from anyshift.field.adapt import as_it_predicts, with_step
-from anyshift.field.refit import FieldSpace, scores
+from anyshift.field.refit import FieldSpace
 from anyshift.field.samples import drawn_at_random, read_sheet
+from anyshift.field.sites import site_to_write
+from anyshift.heads.head import Head
 from anyshift.heads.neighbours import unit
-from anyshift.model.memory import Memory, image_ids
-from anyshift.model.model import Model, Run, open_model, read_inputs, without_rule
-from anyshift.model.predictor import NotFinite, Predictor
-from anyshift.training.calibrating import fit_temperature
+from anyshift.heads.temperature import fit_temperature
+from anyshift.model.model import Model, Run, read_inputs, with_site
+from anyshift.model.predictor import Predictor
+from anyshift.model.rows import Learnt, Rows, image_ids
+from anyshift.model.site import NotFinite, Site
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -43,6 +42,7 @@ def update(
     *images: Any,
     labels: str | PathLike[str],
     out: str | PathLike[str],
+    site: str | None = None,
     map: ClassMap = None,
     seed: int = 0,
     device: str = "auto",
@@ -64,13 +64,15 @@ def update(
         new class.
     out, overwrite
         The folder for the new model, and whether a model there may be replaced.
+    site
+        As for `adapt`.
     map
         As for `evaluate`.
 
     Returns
     -------
     Model
-        `info["updates"][-1]` says what changed. The model needs no adapter.
+        `info["updates"][-1]` says what changed. The written site answers.
 
     Examples
     --------
@@ -80,52 +82,56 @@ def update(
     """
     folder, names = RunFolder(out), read_class_map(map)
     folder.refuse_input(run)
-    model = without_rule(open_model(run))
+    model = site_to_write(run, site)
     field = read_inputs(model, images, strict)
     require_readable(field)
     sheet = read_sheet(labels, model, names, strict)
     with folder.claim(overwrite) as claim:
-        model = updated_model(as_it_predicts(model, field, seed, device), field, sheet, device)
+        model = updated_model(model, field, sheet, device)
         model.save(claim.folder.path)
-    log.info(f"Saved the updated model in {folder.path}")
+    log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
     return model
 
 
-def source_head(classifier: Classifier) -> np.ndarray:
+def source_head(site: Site) -> np.ndarray:
     """Return the head as it was before any update, with its bias as the last column."""
-    stored = classifier.memory.source_head
-    return (stored if len(stored) else classifier.head_matrix()).float().cpu().numpy()
+    head = site.prior or site.head
+    return torch.column_stack([head.weight, head.bias]).numpy()
 
 
 def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -> Model:
-    """Return a model that needs no adapter, with its head fitted to the labels in `sheet`."""
-    labelled = sheet.subset(sheet.labels >= 0)
+    """Return the model with its site's head fitted to the labels in `sheet`."""
+    labelled, site = sheet.subset(sheet.labels >= 0), model.active_site
     classes, truth = _classes(labelled, model.classes)
-    predictor = Predictor(model.classifier, device=device)
+    predictor = Predictor(model, device=device)
     features, new = (predictor.embed(images) for images in (field, labelled))
     if not (features.isfinite().all() and new.isfinite().all()):
         raise NotFinite("The model's features are not finite, so it cannot be updated.")
-    memory = _remember(model.classifier, labelled, new, truth, predictor.classify(new).labels)
-    z, truth, before = memory.features.numpy(), memory.labels.numpy(), memory.answers.numpy()
+    rows = _remember(site.field.labelled, labelled, new, truth, site.answer(new).labels.numpy())
+    z, truth, before = rows.features.numpy(), rows.labels.numpy(), rows.answers.numpy()
 
-    space = FieldSpace(features.numpy(), memory.source_head.numpy())
-    fit = space.refit(z, truth, len(classes), _stand_ins(model.classifier, space))
+    space = FieldSpace(features.numpy(), source_head(site))
+    fit = space.refit(z, truth, len(classes), _stand_ins(site.source, space))
     after = fit.held_out.argmax(1)
     # The model as it stands is a candidate too, and by far the simplest.
     gain = balanced_accuracy(after, truth) - balanced_accuracy(before, truth)
     unchanged = classes == model.classes and fit.unchanged_is_best and gain <= 0
-    classifier, temperature = copy.copy(model.classifier), model.temperature
+    updated = site
     if unchanged:
         after = before
     else:
-        scale = fit_temperature(torch.from_numpy(fit.held_out), memory.labels)
-        classifier, temperature = _with_head(classifier, torch.from_numpy(fit.head) / scale), 1.0
-    classifier.memory = dataclasses.replace(memory, answers=torch.from_numpy(after))
-
-    answers = (
-        scores(x.head_matrix().cpu().numpy(), features.numpy()).argmax(1)
-        for x in (model.classifier, classifier)
+        matrix = torch.from_numpy(fit.head)
+        head = Head(matrix[:, :-1], matrix[:, -1])
+        head = head.scaled(1 / fit_temperature(torch.from_numpy(fit.held_out), rows.labels))
+        updated = site.with_head(head, classes=classes, temperature=1.0)
+    updated = dataclasses.replace(
+        updated,
+        field=dataclasses.replace(rows, answers=torch.from_numpy(after)),
+        prior=site.prior or site.head,
+        learnt=site.learnt | Learnt.of(labelled),
     )
+
+    answers = (x.head(features).argmax(1).numpy() for x in (site, updated))
     record = {
         "decision": _decision(unchanged, fit.source_share, len(truth)),
         "head_changed": not unchanged,
@@ -139,8 +145,7 @@ def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -
         "after": _figures(after, truth, classes),
         "caveat": CAVEAT.format(why=_bias(labelled)),
     }
-    info = with_step(model.info, "updates", record, changed=not unchanged)
-    return Model(classifier, classes, model.decoding, "none", info, temperature)
+    return with_site(model, updated.with_history(updates=(*site.history.updates, record)))
 
 
 def _classes(labelled: ImageSet, known: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
@@ -164,18 +169,17 @@ def _classes(labelled: ImageSet, known: Sequence[str]) -> tuple[tuple[str, ...],
 
 
 def _remember(
-    classifier: Classifier,
+    old: Rows,
     labelled: ImageSet,
     features: torch.Tensor,
     truth: np.ndarray,
     answers: np.ndarray,
-) -> Memory:
-    """Return the model's memory with these images added, each once. A newer label wins."""
-    old = classifier.memory
+) -> Rows:
+    """Return the remembered rows with these images added, each once. A newer label wins."""
     rows = {
         key: (z, label, answer)
         for key, z, label, answer in zip(
-            old.ids.tolist(), old.features, old.labels.tolist(), old.answers.tolist(), strict=False
+            old.ids.tolist(), old.features, old.labels.tolist(), old.answers.tolist(), strict=True
         )
     }
     given: dict[int, int] = {}
@@ -192,30 +196,18 @@ def _remember(
             rows[key][2] if key in rows else int(answers[row]),
         )
     z, labels, before = zip(*rows.values(), strict=True)
-    head = torch.from_numpy(source_head(classifier))
     ids = torch.tensor(list(rows))
-    return Memory(
-        old.trained_on, torch.stack(z), ids, torch.tensor(labels), torch.tensor(before), head
-    )
+    return Rows(torch.stack(z), torch.tensor(labels), ids, torch.tensor(before))
 
 
-def _stand_ins(classifier: Classifier, space: FieldSpace) -> np.ndarray:
+def _stand_ins(source: Rows, space: FieldSpace) -> np.ndarray:
     """Return where each source class lies from the centre: as at the source, or by the head."""
-    offsets, reference = unit(space.head[:, :-1]) * space.spread / 2, classifier.reference
-    if reference is not None and len(present := np.unique(reference.labels)) > 1:
-        features, labels = reference.features.numpy(), reference.labels.numpy()
+    offsets = unit(space.head[:, :-1]) * space.spread / 2
+    if len(present := np.unique(source.labels)) > 1:
+        features, labels = source.features.numpy(), source.labels.numpy()
         means = np.stack([features[labels == label].mean(0) for label in present])
         offsets[present] = means - means.mean(0)
     return offsets
-
-
-def _with_head(classifier: Classifier, head: torch.Tensor) -> Classifier:
-    """Return a view of `classifier` with another head, and the same weights below it."""
-    layer = nn.utils.skip_init(nn.Linear, head.shape[1] - 1, len(head)).requires_grad_(False)
-    layer.load_state_dict({"weight": head[:, :-1], "bias": head[:, -1]})
-    view = copy.copy(classifier)
-    view._modules = classifier._modules | {"head": layer.to(classifier.head.weight.device).eval()}
-    return view
 
 
 def _figures(answers: np.ndarray, truth: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:

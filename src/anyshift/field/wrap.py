@@ -20,11 +20,11 @@ from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.base import BackboneSpec
 from anyshift.encoders.backbones.hub_encoders import read_preprocessing
 from anyshift.encoders.backbones.wrapped import take_apart
-from anyshift.encoders.embed import head_logits
 from anyshift.evaluation.metrics import summarise, true_labels
-from anyshift.model.model import Model
+from anyshift.model.history import Score
+from anyshift.model.model import Model, new_model, with_site
 from anyshift.training.calibrating import calibrated
-from anyshift.training.source import Source, Split
+from anyshift.training.source import Split, TrainingData
 
 log = logging.getLogger(__name__)
 
@@ -98,13 +98,13 @@ def wrap(
         classifier = _classifier(module, validate(BackboneSpec, about | scaling), len(names))
     spec = classifier.backbone.spec
     info = {"wrapped": {"library": spec.library, "name": spec.name}}
-    model = Model(classifier, names, decoding, info=info)
+    model = new_model(classifier, names, decoding, record=info)
     return model if source is None else with_source(model, source)
 
 
 def with_source(model: Model, data: Any) -> Model:
     """Return a wrapped model that is calibrated on held-out `data`, and remembers it."""
-    source, size = Source(data, model.decoding), model.decoding.size
+    source, size = TrainingData(data, model.decoding), model.decoding.size
     images = source.images(size)
     if unknown := {
         images.classes[i] for i in images.labels[true_labels(images, model.classes) < 0]
@@ -113,17 +113,17 @@ def with_source(model: Model, data: Any) -> Model:
             f"{images.name}: left out classes that the model lacks: {format_list(sorted(unknown))}."
         )
     model = calibrated(model, images)
-    reference = model.classifier.reference
-    assert reference is not None, "it was given labelled images"
-    scores = summarise(head_logits(model.classifier, reference.features), reference.labels.numpy())
-    present = len(reference.labels.unique())
+    site = model.active_site
+    scores = summarise(site.head(site.source.features), site.source.labels.numpy())
+    present = len(site.source.labels.unique())
     if present > 1 and scores["balanced_accuracy"] < NEAR_CHANCE / present:
         log.warning(
             f"The model gets only {scores['accuracy']:.0%} of {images.name} right. Check the order "
             "of `classes`, and that `size`, `mean` and `std` are those that it was trained with."
         )
-    record = {"data": source.record(size, Split(images.subset([]), images)), "validation": scores}
-    return dataclasses.replace(model, info=model.info | record)
+    score = Score(basis="held-out", images=len(site.source), **scores)
+    record = {**model.record, "data": source.record(size, Split(images.subset([]), images))}
+    return dataclasses.replace(with_site(model, site.with_history(validation=score)), record=record)
 
 
 def _inside_wrapper(module: nn.Module) -> nn.Module | None:

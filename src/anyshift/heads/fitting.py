@@ -14,7 +14,7 @@ PENALTIES = (0.1, 0.01, 0.001, 0.0001)  # strongest first
 ANCHORED_PENALTIES = (1.0, 0.1, 0.01, 0.003)
 ANCHOR_MARGIN = 0.02  # of source accuracy, given up to stay nearer to the names
 RIDGE_PENALTY = 0.005
-FOLDS = 4
+FOLDS = 5
 MOST_TUNING_IMAGES = 4000
 # Of the way from chance to perfect: for names to count, and for names that are mostly misplaced.
 GOOD_RECALL = (0.4, 0.8)
@@ -106,12 +106,9 @@ def out_of_fold(
     labels: Tensor,
     classes: int,
     solve: Callable[[Tensor, Tensor], Head],
-    folds: Tensor | None = None,
+    folds: Tensor,
 ) -> Tensor:
     """Return logits for each image from a head that `solve` fitted without the image's fold."""
-    if folds is None:
-        folds = torch.empty_like(labels)
-        folds[labels.argsort(stable=True)] = torch.arange(len(labels)) % FOLDS
     logits = features.new_zeros(len(labels), classes)
     for fold in folds.unique():
         out = folds == fold
@@ -120,17 +117,20 @@ def out_of_fold(
     return logits
 
 
-def choose_penalty(features: Tensor, labels: Tensor, classes: int, anchors: Tensor | None) -> float:
+def choose_penalty(
+    features: Tensor, labels: Tensor, classes: int, anchors: Tensor | None, folds: Tensor
+) -> float:
     """Return the strongest penalty that cross-validation cannot tell from the best one.
 
-    What the source does not ask for is left unlearnt, since it may be a shortcut.
+    Strong regularisation is preferred, because it transfers better.
     """
     keep = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    features, labels = features[keep[:MOST_TUNING_IMAGES]], labels[keep[:MOST_TUNING_IMAGES]]
+    features, labels, folds = (x[keep[:MOST_TUNING_IMAGES]] for x in (features, labels, folds))
     penalties, right = PENALTIES if anchors is None else ANCHORED_PENALTIES, []
     for penalty in penalties:
         solve = partial(fit_head, classes=classes, penalty=penalty, anchors=anchors)
-        right.append((out_of_fold(features, labels, classes, solve).argmax(1) == labels).float())
+        logits = out_of_fold(features, labels, classes, solve, folds)
+        right.append((logits.argmax(1) == labels).float())
     weights = balanced_weights(labels)
     best = max(right, key=lambda row: float(weights @ row))
     margin = 0 if anchors is None else ANCHOR_MARGIN

@@ -26,6 +26,6 @@ class Head:
 
     def layer(self) -> nn.Linear:
         """Return a fixed layer that shares this head's memory."""
-        layer = nn.Linear(*self.weight.shape[::-1], device="meta")
+        layer = nn.Linear(self.weight.shape[1], len(self.weight), device="meta")
         layer.weight, layer.bias = (nn.Parameter(x, False) for x in (self.weight, self.bias))
         return layer.eval()

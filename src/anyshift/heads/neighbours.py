@@ -39,13 +39,8 @@ class SourceNeighbours:
         return float(np.mean(distances > np.quantile(self._own, FAMILIAR)))
 
     def relative_to_median(self, distances: np.ndarray) -> np.ndarray:
-        """Return each distance over the source's own median: the `distance` of `estimate`."""
+        """Return each distance over the source's own median, which is shown as `distance`."""
         return distances / max(float(np.median(self._own)), 1e-6)
-
-    def mean_chord_ratio(self, distances: np.ndarray) -> float:
-        """Return the mean Euclidean distance over the source's own: the `distance` of `serve`."""
-        ours, own = (float(np.sqrt(2 * values).mean()) for values in (distances, self._own))
-        return ours / max(own, 1e-6)
 
 
 def unit(rows: np.ndarray) -> np.ndarray:

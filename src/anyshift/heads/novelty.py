@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from anyshift.encoders.architectures.base import Classifier
-
 NEIGHBOURS = 5  # whose mean distance is the spacing around an image
 FEWEST_IMAGES = 3
 FEWEST_FIELD_IMAGES = 10  # with so many, the field's images set the scale, and not the source's
@@ -31,6 +29,7 @@ class Novelty(nn.Module):
 
     def __init__(self, source: Tensor, field: Tensor) -> None:
         super().__init__()
+        field = field[-MOST_FIELD_IMAGES:]
         rows = torch.cat([source, field])
         self.register_buffer("centre", rows.mean(0))
         self.register_buffer("rows", rows - self.centre)
@@ -50,15 +49,6 @@ class Novelty(nn.Module):
         spread = max(upper - self.middle, LEAST_SPREAD * self.middle)
         self.slope = math.log(UPPER_NOVELTY / (1 - UPPER_NOVELTY)) / spread
 
-    @classmethod
-    def of(cls, classifier: Classifier) -> "Novelty | None":
-        """Return the measure for a classifier, unless it remembers too few images."""
-        if not can_score_novelty(classifier):
-            return None
-        nothing, reference = torch.empty(0, classifier.head.in_features), classifier.reference
-        field = classifier.memory.features[-MOST_FIELD_IMAGES:]
-        return cls(reference.features if reference else nothing, field if len(field) else nothing)
-
     def forward(self, features: Tensor) -> Tensor:
         ratio = (self._distances(features) / self.spacing).amin(1)
         return torch.sigmoid(self.slope * (ratio - self.middle))
@@ -67,7 +57,3 @@ class Novelty(nn.Module):
         z = features - self.centre
         squares = F.linear(-2 * z, self.rows, self.squares) + z.square().sum(1, keepdim=True)
         return squares.clamp_min(0).sqrt()
-
-
-def can_score_novelty(classifier: Classifier) -> bool:
-    return len(classifier.reference or ()) + len(classifier.memory.ids) >= FEWEST_IMAGES

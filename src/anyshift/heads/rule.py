@@ -46,9 +46,9 @@ def with_limits(
     rule: Rule | None, min_confidence: float | None, max_novelty: float | None
 ) -> Rule | None:
     """Return a model's rule, tightened by the limits that a user gave, or None without either."""
-    for name, value in {"least confidence": min_confidence, "most novelty": max_novelty}.items():
+    for flag, value in {"--min-confidence": min_confidence, "--max-novelty": max_novelty}.items():
         if value is not None and not 0 <= value <= 1:
-            raise UserError(f"The {name} lies from 0 to 1, such as 0.9, not {value}.")
+            raise UserError(f"{flag} must be between 0 and 1, such as 0.9, and is {value}.")
     if min_confidence is None and max_novelty is None:
         return rule
     rule = rule or Rule()

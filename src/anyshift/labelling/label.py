@@ -22,6 +22,7 @@ from anyshift.data.stores import digest
 from anyshift.labelling.session import Session
 from anyshift.labelling.sheet import Sheet
 from anyshift.model.model import Run, open_model
+from anyshift.model.site import SOURCE
 from anyshift.serving.sockets import bind
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,7 @@ def label(
     run: Run,
     *images: Any,
     labels: str | PathLike[str],
+    site: str | None = None,
     count: int = 50,
     page: bool = True,
     random: bool = False,
@@ -47,7 +49,7 @@ def label(
 
     Parameters
     ----------
-    run, *images, device, strict
+    run, *images, site, device, strict
         As for `predict`. Any labels that the images carry are ignored.
     labels
         A CSV file with the columns `path` and `label`. If it exists, it is continued.
@@ -79,10 +81,12 @@ def label(
     sheet, names = Sheet(labels), read_class_map(map)
     with _claimed(sheet), bind("127.0.0.1", port) if page else nullcontext() as listener:
         with each_message_once():
-            session = Session(open_model(run), images, sheet, names, seed, device, strict)
+            session = Session(open_model(run, site), images, sheet, names, seed, device, strict)
         before = len(sheet.rows)
         if listener:
-            _serve(listener, session, count, random, _next_command(run, images, sheet, random))
+            _serve(
+                listener, session, count, random, _next_command(run, images, sheet, site, random)
+            )
         elif len(session.add(count, random)) < count:
             log.warning(
                 f"Found only {len(sheet.rows) - before} of {count} images. The others are listed "
@@ -134,11 +138,14 @@ def _serve(listener: socket, session: Session, count: int, random: bool, command
     )
 
 
-def _next_command(run: Run, images: Sequence[Any], sheet: Sheet, random: bool) -> str:
+def _next_command(
+    run: Run, images: Sequence[Any], sheet: Sheet, site: str | None, random: bool
+) -> str:
     def shown(value: Any, placeholder: str) -> str:
         return os.fspath(value) if isinstance(value, str | PathLike) else placeholder
 
     verb, out = ("calibrate", "calibrated") if random else ("update", "updated")
     given = [shown(run, "RUN"), *dict.fromkeys(shown(source, "IMAGES") for source in images)]
+    given += [] if site in (None, SOURCE) else ["--site", str(site)]
     command = shlex.join(["anyshift", verb, *given, "--labels", str(sheet.path), "--out", out])
     return command.encode(errors="replace").decode()

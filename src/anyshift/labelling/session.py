@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image
 
 from anyshift.core.errors import UserError
@@ -22,9 +23,9 @@ from anyshift.field.samples import CHOSEN, RANDOM, as_file, sample_order
 from anyshift.field.update import source_head
 from anyshift.labelling.pictures import Originals
 from anyshift.labelling.sheet import SKIPPED, Sheet
-from anyshift.model.memory import image_ids
 from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
+from anyshift.model.rows import Learnt, image_ids
 
 LONGEST_NAME = 100  # characters, of a new class
 
@@ -67,8 +68,8 @@ class Session:
         with self._choosing:  # answers are saved meanwhile
             with self._lock:
                 listed = [(item, label) for item, label, _ in self._rows()]
-            learnt = self.model.classifier.memory.learnt_ids
-            taken = np.concatenate([learnt, np.array([item.id for item, _ in listed], np.int64)])
+            ids = torch.tensor([item.id for item, _ in listed], dtype=torch.long)
+            taken = self.model.learnt | Learnt(ids)
             rows = self._draw(count, taken) if random else self._choose(count, taken, listed)
             with self._lock:
                 self._refresh()
@@ -109,12 +110,12 @@ class Session:
             item = next((item for item in self._items.values() if item and item.id == image), None)
         return item.source.picture(item.row) if item else None
 
-    def _draw(self, count: int, taken: np.ndarray) -> list[int]:
+    def _draw(self, count: int, taken: Learnt) -> list[int]:
         order = sample_order(self.field.images, self.seed, taken)
         return order[np.sort(np.unique(self._ids[order], return_index=True)[1])][:count].tolist()
 
-    def _choose(self, count: int, taken: np.ndarray, listed: list[tuple[Item, str]]) -> list[int]:
-        memory, classes, images = self.model.classifier.memory, self.classes(), self.field.images
+    def _choose(self, count: int, taken: Learnt, listed: list[tuple[Item, str]]) -> list[int]:
+        memory, classes, images = self.model.active_site.field, self.classes(), self.field.images
         known = {
             int(key): (z, int(label))
             for key, z, label in zip(
@@ -137,12 +138,12 @@ class Session:
 
         features = np.array([z for z, _ in known.values()], np.float32)
         labels = np.array([label for _, label in known.values()], np.int64)
-        free = ~np.isin(self._ids, taken)
+        free = ~taken.includes(images)
         return self._chooser.choose(count, features, labels, len(classes), free, accept)
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(self.model.classifier, device=self._device)
+        return Predictor(self.model, device=self._device)
 
     @cached_property
     def _features(self) -> np.ndarray:
@@ -150,7 +151,7 @@ class Session:
 
     @cached_property
     def _chooser(self) -> Chooser:
-        return Chooser(self._features, source_head(self.model.classifier), self.seed)
+        return Chooser(self._features, source_head(self.model.active_site), self.seed)
 
     def _vector(self, item: Item) -> np.ndarray:
         if item.source is self.field:

@@ -30,6 +30,8 @@ class Task:
     keep_colour: bool = False
     keep_orientation: bool = False
     names: tuple[str, ...] = ()  # of the classes, where known
+    # Gives each training image's fold, which it shares with its copies and its group.
+    folds: Callable[[], Tensor] | None = None
 
 
 @dataclass(frozen=True)
@@ -112,7 +114,7 @@ METHODS: Registry[type[Component]] = Registry("method", "anyshift.methods")
 class Method(Component):
     """An objective. A subclass sets `self.network` and writes `step`."""
 
-    adapter: ClassVar[str] = "none"  # what its models use at test time unless told otherwise
+    adapter: ClassVar[str] = "none"  # its paper's test-time adapter, which `evaluate` also shows
     second_batch: ClassVar[bool] = False
     lr_factor: ClassVar[float] = 1.0  # on the backbone's default learning rate
 

@@ -6,12 +6,13 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.core.settings import Settings
+from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.architectures.probe import Probe
 from anyshift.encoders.backbones.base import Backbone
-from anyshift.encoders.frozen import with_frozen_encoders
+from anyshift.encoders.embed import Embedder
 from anyshift.encoders.text import reads_text, text_head
-from anyshift.heads.fitting import choose_penalty, fit_head, trusted_anchors
+from anyshift.heads.fitting import FOLDS, choose_penalty, fit_head, trusted_anchors
 from anyshift.methods.base import METHODS, Batch, Group, Method, Progress, Source, Task, Update
 
 
@@ -56,20 +57,26 @@ class LinearProbe(Method):
         return {"head": Group(self.network.head.parameters())}
 
     def step(self, batch: Batch, progress: Progress) -> Iterator[Update]:
-        with torch.no_grad():
-            features = with_frozen_encoders(self.network).features(batch.x)
+        # The feature cache knows an image by its 8-bit pixels.
+        pixels = (255 * self.network.backbone.denormalize(batch.x)).round().clamp(0, 255).byte()
+        images = ImageSet.from_arrays(pixels.permute(0, 2, 3, 1).contiguous().cpu().numpy())
+        features = Embedder(self.network)(images, len(images), quiet=True).to(batch.x)
         self.bank[batch.index], self.seen[batch.index] = features, True
         ce = F.cross_entropy(self.network.head(features), batch.y)
         yield Update([(ce, "head")], {"ce": ce})
 
     @torch.no_grad()
     def classifier(self, source: Source) -> Classifier:
-        features, labels = self.bank[self.seen].cpu(), self.task.labels[self.seen.cpu()]
+        seen = self.seen.cpu()
+        features, labels = self.bank.cpu()[seen], self.task.labels[seen]
+        folds = self.task.folds() if self.task.folds else torch.arange(len(seen)) % FOLDS
         classes, spec, anchors = self.task.classes, self.network.backbone.spec, None
         if self.settings.anchor and self.task.names and reads_text(spec):
             found = trusted_anchors(features, labels, text_head(spec, self.task.names))
             anchors = found[0] if found else None
-        penalty = self.settings.penalty or choose_penalty(features, labels, classes, anchors)
+        penalty = self.settings.penalty or choose_penalty(
+            features, labels, classes, anchors, folds[seen]
+        )
         head = fit_head(features, labels, classes, penalty, anchors)
         self.network.head.load_state_dict({"weight": head.weight, "bias": head.bias})
         return self.network

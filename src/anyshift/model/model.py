@@ -1,4 +1,4 @@
-"""A trained model, which predicts and embeds with its network kept ready."""
+"""A trained model: encoders that are stored once, and a site for each place where it is used."""
 
 import hashlib
 import json
@@ -14,55 +14,46 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from anyshift.core.errors import UserError
+from anyshift.core.errors import UserError, suggest
 from anyshift.data import Decoding, ImageSet, load_images
 from anyshift.data.readers.memory import is_one_image, pandas_index
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.embed import BATCH_SIZE
+from anyshift.encoders.sharing import with_tensors
 from anyshift.encoders.tensors import tensors_digest, weights_version
-from anyshift.heads.neighbours import SourceNeighbours
-from anyshift.heads.novelty import can_score_novelty
+from anyshift.heads.head import Head
 from anyshift.heads.rule import Rule, with_limits
 from anyshift.model.model_card import model_card, write_model_card
-from anyshift.model.predictor import Predictor
+from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, Predictor, open_predictor
 from anyshift.model.remote import model_folder
-from anyshift.model.results import (
-    Prediction,
-    Predictions,
-    answers_of,
-    in_input_order,
-    input_names,
-)
+from anyshift.model.results import Prediction, Predictions, in_input_order, predictions_of
+from anyshift.model.rows import Learnt, Rows
+from anyshift.model.shares import Shares
+from anyshift.model.site import SOURCE, Site
 from anyshift.model.storage import read_model, write_model
 
 log = logging.getLogger(__name__)
 
-AdapterSettings = Mapping[str, Any] | None
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Model:
-    """A trained classifier, with its class names and its preprocessing.
+    """A trained classifier, with its preprocessing and its sites.
 
-    `train`, `load` and `wrap` return one. Its methods keep the network ready on its device between
-    calls, and may be called from several threads. No call adapts on behalf of a later one.
+    `train`, `load` and `wrap` return one. Unless an adapter is named, its answer for an image
+    depends on that image alone. Its methods keep the network ready on its device between calls,
+    and may be called from several threads.
 
     Attributes
     ----------
-    classifier
-        The torch module, with `features(x)` and a linear `head`.
-    classes
-        The class names, in the order of the head's outputs.
     decoding
         How a picture becomes the network's input, such as its `size`.
+    sites
+        The sites by name. The model as it was trained is the site `source`.
+    site
+        The name of the site that answers, which `classes`, `rule` and the like describe.
     adapter
-        The test-time adapter that is used unless another is asked for.
-    info
-        How the model was trained.
-    temperature
-        Probabilities are the softmax of the logits divided by this.
-    rule
-        When the model abstains, with its `guarantees` in words, if `calibrate` has set that.
+        The test-time adapter of the training method's paper, such as `ttbn` for L2GP, or `none`.
+        It is used only if you name it.
 
     Examples
     --------
@@ -71,18 +62,91 @@ class Model:
     'cat'
     """
 
-    classifier: Classifier = field(repr=False)
-    classes: tuple[str, ...]
+    network: Classifier = field(repr=False)  # as it was trained; all sites share its encoders
     decoding: Decoding
-    adapter: str = "none"
-    info: dict[str, Any] = field(default_factory=dict, repr=False)
-    temperature: float = 1.0
-    rule: Rule | None = None
+    sites: Mapping[str, Site] = field(repr=False)
+    site: str = SOURCE
+    adapter: str = NO_ADAPTER
+    record: Mapping[str, Any] = field(default_factory=dict, repr=False)  # how it was trained
+    trained_on: Learnt = field(default_factory=Learnt, repr=False)
+
+    @property
+    def active_site(self) -> Site:
+        """The site that answers."""
+        return self.sites[self.site]
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The class names, in the order of the head's outputs."""
+        return self.active_site.classes
+
+    @property
+    def temperature(self) -> float:
+        """Probabilities are the softmax of the logits divided by this."""
+        return self.active_site.temperature
+
+    @property
+    def rule(self) -> Rule | None:
+        """When the model abstains, with its `guarantees` in words, if `calibrate` has set that."""
+        return self.active_site.rule
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """How the model was trained, and the scores and history of the site that answers."""
+        return {**self.record, **self.active_site.history.to_dict()}
+
+    @cached_property
+    def classifier(self) -> Classifier:
+        """The site's torch module, with `features(x)` and a linear `head`."""
+        if self.site == SOURCE:
+            return self.network
+        return with_tensors(self.network, self.active_site.head.layer(), self.active_site.overrides)
+
+    @property
+    def learnt(self) -> Learnt:
+        """The images whose labels the site has seen, in training or in an update."""
+        return self.trained_on | self.active_site.learnt
+
+    @property
+    def fingerprint(self) -> str:
+        """A short hash of the weights and settings that decide the site's answers."""
+        site = self.active_site
+        tensors = self.classifier.state_dict(keep_vars=True) | {"memory": site.field.features}
+        tensors |= {"reference": site.source.features} if len(site.source) else {}
+        settings = [x and x.model_dump(mode="json") for x in (self.decoding, site.rule)]
+        about = [tensors_digest(tensors), site.classes, self.adapter, float(site.temperature)]
+        return hashlib.sha256(json.dumps(about + settings).encode()).hexdigest()[:16]
+
+    def at_site(self, site: str | None) -> "Model":
+        """Return the same model with another site answering. Nothing is copied.
+
+        Parameters
+        ----------
+        site
+            One of `sites`. None leaves the site as it is.
+
+        Returns
+        -------
+        Model
+            Its `classes`, `rule`, `info` and answers are those of that site.
+
+        Examples
+        --------
+        >>> model.at_site("source").site
+        'source'
+        """
+        if site is None or site == self.site:
+            return self
+        if site not in self.sites:
+            raise UserError(f"The model has no site '{site}'. {suggest(str(site), self.sites)}")
+        return replace(self, site=site)
 
     def predict(
         self,
         *images: Any,
+        site: str | None = None,
         adapt: str | None = None,
+        shares: Shares = None,
         adapter_settings: AdapterSettings = None,
         batch_size: int = BATCH_SIZE,
         seed: int = 0,
@@ -96,7 +160,7 @@ class Model:
 
         Parameters
         ----------
-        *images, adapt, adapter_settings, batch_size, seed, device, strict
+        *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
             As for `anyshift.predict`.
         min_confidence, max_novelty, details
             As for `anyshift.predict`.
@@ -110,26 +174,29 @@ class Model:
         --------
         >>> frame["label"] = model.predict(frame.path).to_pandas().label
         """
-        rule = abstaining_rule(self, adapt, min_confidence, max_novelty)
-        with self._ready(images, adapt, adapter_settings, device) as predictor:
-            inputs = read_inputs(self, images, strict)
-            outputs = predictor.predict(inputs, None, batch_size, seed=seed, novelty=True)
+        adapter, limits = (adapt, shares, adapter_settings), (min_confidence, max_novelty)
+        with self._ready(images, site, adapter, device, limits) as predictor:
+            inputs = read_inputs(predictor.model, images, strict)
+            answers = predictor.predict(inputs, None, batch_size, seed=seed, novelty=details)
             if decision := predictor.adapter.decision():
                 log.info(decision)
-        answers = answers_of(outputs, inputs.paths, self.classes, rule, details)
-        rows = dict(zip(inputs.positions.tolist(), answers, strict=True))
+        classes = predictor.site.classes
+        found = predictions_of(answers, inputs.paths, classes, details)
+        rows = dict(zip(inputs.positions.tolist(), found, strict=True))
         rows |= {s.position: Prediction(s.path, None, None, s.cause) for s in inputs.skipped}
         return Predictions(
             (rows[position] for position in sorted(rows)),
-            may_abstain=rule is not None,
-            detailed_classes=self.classes if details else (),
+            may_abstain=predictor.site.rule is not None,
+            detailed_classes=classes if details else (),
             index=pandas_index(images[0]) if len(images) == 1 else None,
         )
 
     def predict_proba(
         self,
         *images: Any,
+        site: str | None = None,
         adapt: str | None = None,
+        shares: Shares = None,
         adapter_settings: AdapterSettings = None,
         batch_size: int = BATCH_SIZE,
         seed: int = 0,
@@ -140,7 +207,7 @@ class Model:
 
         Parameters
         ----------
-        *images, adapt, adapter_settings, batch_size, seed, device, strict
+        *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
             As for `anyshift.predict`.
 
         Returns
@@ -154,19 +221,24 @@ class Model:
         >>> model.predict_proba(["a.jpg", "b.jpg"])[:, model.classes.index("cat")]
         array([0.97, 0.02], dtype=float32)
         """
-        with self._ready(images, adapt, adapter_settings, device) as predictor:
-            inputs = read_inputs(self, images, strict)
-            outputs = predictor.predict(inputs, None, batch_size, seed=seed)
-        return in_input_order(inputs, outputs.probabilities)
+        with self._ready(images, site, (adapt, shares, adapter_settings), device) as predictor:
+            inputs = read_inputs(predictor.model, images, strict)
+            answers = predictor.predict(inputs, None, batch_size, seed=seed)
+        return in_input_order(inputs, answers.probabilities.numpy())
 
     def embed(
-        self, *images: Any, batch_size: int = BATCH_SIZE, device: str = "auto", strict: bool = False
+        self,
+        *images: Any,
+        site: str | None = None,
+        batch_size: int = BATCH_SIZE,
+        device: str = "auto",
+        strict: bool = False,
     ) -> np.ndarray:
         """Return the features that the model's head reads. No adapter is used.
 
         Parameters
         ----------
-        *images, batch_size, device, strict
+        *images, site, batch_size, device, strict
             As for `anyshift.predict`.
 
         Returns
@@ -180,7 +252,7 @@ class Model:
         >>> model.embed(["a.jpg", "b.jpg"]).shape
         (2, 768)
         """
-        return named_embeddings(self, images, batch_size, device, strict)[1]
+        return self._embed(images, site, batch_size, device, strict)[1]
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write the model's files, with a model card, replacing those of any model in the folder.
@@ -194,59 +266,60 @@ class Model:
         --------
         >>> anyshift.wrap(network, classes=["cat", "dog"]).save("model")
         """
-        fields = {name: getattr(self, name) for name in _CARD_FIELDS}
-        write_model(path := Path(folder).expanduser(), self.classifier, **fields)
-        about = self.classes, self.info, self.rule, self.fingerprint
-        write_model_card(path, model_card(self.classifier, *about))
-
-    @property
-    def fingerprint(self) -> str:
-        """A short hash of the weights and settings that decide the model's answers."""
-        memory, reference = self.classifier.memory, self.classifier.reference
-        tensors = self.classifier.state_dict(keep_vars=True) | {"memory": memory.features}
-        tensors |= {"reference": reference.features} if reference else {}
-        settings = [x and x.model_dump(mode="json") for x in (self.decoding, self.rule)]
-        about = [tensors_digest(tensors), self.classes, self.adapter, float(self.temperature)]
-        return hashlib.sha256(json.dumps(about + settings).encode()).hexdigest()[:16]
+        write_model(path := Path(folder).expanduser(), self)
+        write_model_card(path, model_card(self))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_idle"}
 
     @cached_property
     def _idle(self) -> dict[str, Predictor]:
-        """The last predictor that was used, under all that it was built from."""
+        """The cached predictor, keyed by its site, adapter, limits, device and weights."""
         return {}
 
     @contextmanager
     def _ready(
-        self, images: Sequence[Any], adapt: str | None, settings: AdapterSettings, device: str
+        self,
+        images: Sequence[Any],
+        site: str | None,
+        adapter: tuple[str | None, Shares, AdapterSettings],
+        device: str,
+        limits: tuple[float | None, float | None] = (None, None),
     ) -> Iterator[Predictor]:
-        """Lend the kept predictor, or a new one if it does not fit or another thread has it."""
+        """Lend the cached predictor, or a new one if it does not fit or another thread has it."""
         # A lone picture in memory is typically a camera's frame, which would only fill the disk.
         cache = not (len(images) == 1 and is_one_image(images[0]))
-        key = json.dumps(
-            [adapt, settings, device, cache, weights_version(self.classifier)], default=str
-        )
+        versions = weights_version(self.network), weights_version(self.classifier.head)
+        key = json.dumps([site, adapter, limits, device, cache, versions], default=str)
         predictor = self._idle.pop(key, None) or open_predictor(
-            self, adapt, settings, device, cache
+            limited(self.at_site(site), *limits), *adapter, device, cache=cache
         )
         yield predictor
         self._idle.clear()
         self._idle[key] = predictor
 
+    def _embed(
+        self, images: Sequence[Any], site: str | None, batch_size: int, device: str, strict: bool
+    ) -> tuple[ImageSet, np.ndarray]:
+        with self._ready(images, site, (None, None, None), device) as predictor:
+            inputs = read_inputs(predictor.model, images, strict)
+            return inputs, in_input_order(inputs, predictor.embed(inputs, batch_size).numpy())
 
-_CARD_FIELDS = ("classes", "decoding", "adapter", "info", "temperature", "rule")
 
 Run = Model | str | PathLike[str]
 
 
-def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Model:
+def load(
+    run: str | PathLike[str], *, site: str | None = None, backbone: nn.Module | None = None
+) -> Model:
     """Open a saved model. This runs no code from its files, and a folder needs no connection.
 
     Parameters
     ----------
     run
         The model's folder, or `hf://OWNER/NAME[@REVISION]` for one on the Hugging Face Hub.
+    site
+        The site that is to answer. By default, it is the one that was written last.
     backbone
         An instance of your own module, if the model was trained on one or wraps one.
 
@@ -260,53 +333,41 @@ def load(run: str | PathLike[str], *, backbone: nn.Module | None = None) -> Mode
     >>> anyshift.load("model").classes
     ('cat', 'dog')
     """
-    classifier, card = read_model(model_folder(run), backbone)
-    return Model(classifier, **{name: getattr(card, name) for name in _CARD_FIELDS})
+    return Model(**read_model(model_folder(run), backbone)).at_site(site)
 
 
-def open_model(run: Run) -> Model:
-    return run if isinstance(run, Model) else load(run)
+def open_model(run: Run, site: str | None = None) -> Model:
+    return (run if isinstance(run, Model) else load(run)).at_site(site)
 
 
-def open_predictor(
-    model: Model,
-    adapt: str | None = None,
-    settings: AdapterSettings = None,
-    device: str = "auto",
-    cache: bool = True,
-) -> Predictor:
-    """Return a new predictor with the adapter that is asked for, or else the model's own."""
-    name, options = adapt or model.adapter, {"temperature": model.temperature, "cache": cache}
-    predictor = Predictor(model.classifier, name, settings, device, **options)  # type: ignore[arg-type]
-    if not adapt or name != "none":
-        log.info(f"Adapter: {name}" + ("" if adapt else " (this model's default)"))
-    return predictor
+def new_model(
+    classifier: Classifier, classes: Sequence[str], decoding: Decoding, **fields: Any
+) -> Model:
+    """Return the model of a classifier that has just been trained, with the site `source` alone."""
+    nothing = Rows.empty(classifier.head.in_features)
+    site = Site(tuple(classes), Head.of(classifier.head), nothing, nothing)
+    return Model(classifier, decoding, {SOURCE: site}, **fields)
 
 
-def abstaining_rule(
-    model: Model, adapt: str | None, min_confidence: float | None, max_novelty: float | None
-) -> Rule | None:
-    """Return the rule for a call with these options, and warn if they void its guarantee."""
-    rule = with_limits(model.rule, min_confidence, max_novelty)
-    if rule and rule.max_novelty < 1 and not can_score_novelty(model.classifier):
+def with_site(model: Model, site: Site, name: str | None = None) -> Model:
+    """Return the model with `site` answering under `name`, or else in place of the present one."""
+    name = name or model.site
+    return replace(model, sites={**model.sites, name: site}, site=name)
+
+
+def limited(model: Model, min_confidence: float | None, max_novelty: float | None) -> Model:
+    """Return the model with its rule tightened by the limits that a user gave."""
+    site, rule = model.active_site, with_limits(model.rule, min_confidence, max_novelty)
+    if rule == site.rule:
+        return model
+    if rule and rule.max_novelty < 1 and site.novelty is None:
         raise UserError(
             "This model remembers too few images to tell how novel another is. Leave out "
             "--max-novelty, or give it some with `anyshift update`."
         )
-    if model.rule and (rule != model.rule or adapt not in (None, model.adapter)):
-        log.warning(
-            "The model's guarantee was measured without this adapter or these limits, and may not "
-            "hold with them."
-        )
-    return rule
-
-
-def without_rule(model: Model) -> Model:
-    """Return a model that is about to change, without the rule that would no longer hold."""
-    if model.rule:
-        log.warning("The new model has no guarantee. Run `anyshift calibrate` on it again.")
-    info = {key: value for key, value in model.info.items() if key != "calibration"}
-    return replace(model, rule=None, info=info)
+    if site.rule:
+        log.warning("The model's guarantee was proven without these limits, and may not hold now.")
+    return with_site(model, replace(site, rule=rule))
 
 
 def read_inputs(model: Model, images: Sequence[Any], strict: bool = False) -> ImageSet:
@@ -315,20 +376,3 @@ def read_inputs(model: Model, images: Sequence[Any], strict: bool = False) -> Im
         raise UserError("Name at least one image, or a source of images.")
     source = images[0] if len(images) == 1 else list(images)
     return load_images(source, model.decoding, strict=strict, classes=model.classes)
-
-
-def named_embeddings(
-    model: Model, images: Sequence[Any], batch_size: int, device: str, strict: bool
-) -> tuple[list[str], np.ndarray]:
-    with model._ready(images, "none", None, device) as predictor:
-        inputs = read_inputs(model, images, strict)
-        features = predictor.embed(inputs, batch_size).numpy()
-    return input_names(inputs), in_input_order(inputs, features)
-
-
-def source_neighbours(model: Model) -> SourceNeighbours | None:
-    """Return what measures distances from the model's source, unless it remembers too little."""
-    reference = model.classifier.reference
-    if reference is None or len(reference) < 2:
-        return None
-    return SourceNeighbours(reference.features.numpy())

@@ -3,18 +3,21 @@
 import hashlib
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import timm
 
 from anyshift.core.files import write_text
-from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec
 from anyshift.encoders.backbones.zoo import PRETRAINED, SCRATCH
-from anyshift.heads.rule import Rule
+from anyshift.model.history import Score
+from anyshift.model.site import Site
+
+if TYPE_CHECKING:
+    from anyshift.model.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -40,31 +43,32 @@ _LIMITS = """
 """
 
 
-def model_card(
-    classifier: Classifier,
-    classes: Sequence[str],
-    info: Mapping[str, Any],
-    rule: Rule | None,
-    fingerprint: str,
-) -> str:
-    """Return the card's text, from whatever the model's `info` records."""
-    specs = {x.spec.name: x.spec for x in classifier.modules() if isinstance(x, Backbone)}
-    size = classifier.backbone.spec.size
+def model_card(model: "Model") -> str:
+    """Return the card's text, with each figure under the site whose head it was measured on."""
+    specs = {x.spec.name: x.spec for x in model.network.modules() if isinstance(x, Backbone)}
     parts = [
         _HEADER,
-        f"It reads images at {size} px with {' and '.join(map(_plain, specs))}, and its "
-        f"fingerprint is `{fingerprint}`. Open it with `anyshift.load`, from this folder or as "
-        "`hf://OWNER/NAME`.\n",
-        "## Classes\n",
-        *_class_table(classes, info),
-        "\n## Data and scores\n",
-        *(f"- {line}" for line in _history(info, rule)),
+        f"It reads images at {model.decoding.size} px with {' and '.join(map(_plain, specs))}. "
+        "Open it with `anyshift.load`, from this folder or as `hf://OWNER/NAME`.\n",
+        " ".join(_training(model.record)) + "\n",
+    ]
+    for name, site in model.sites.items():
+        default = "It answers unless another site is named. " * (name == model.site)
+        parts += [
+            f"## The site {_plain(name)}\n",
+            f"{default}Its fingerprint is `{model.at_site(name).fingerprint}`.\n",
+            *_class_table(site, model.record),
+            "",
+            *(f"- {line}" for line in _history(site)),
+            "",
+        ]
+    parts += [
         _LIMITS,
         "## Licence of the weights\n",
-        *(f"- {line}" for line in _licences(specs, info)),
+        *(f"- {line}" for line in _licences(specs, model.record)),
         "- The training images may have terms of their own.\n",
     ]
-    return "\n".join(parts)
+    return re.sub(r"\n{3,}", "\n\n", "\n".join(parts))
 
 
 def write_model_card(folder: Path, text: str) -> None:
@@ -94,18 +98,18 @@ def _seal(text: str) -> str:
     )
 
 
-def _class_table(classes: Sequence[str], info: Mapping[str, Any]) -> Iterator[str]:
+def _class_table(site: Site, info: Mapping[str, Any]) -> Iterator[str]:
     columns = {"Training images": info.get("class_counts")}
-    columns["Field labels"] = (info.get("updates") or [{}])[-1].get("labels")
+    columns["Field labels"] = (site.history.updates or [{}])[-1].get("labels")
     known = {title: counts for title, counts in columns.items() if counts}
     yield f"| {' | '.join(['Class', *known])} |"
     yield "| --- |" + " --: |" * len(known)
-    for name in classes:
+    for name in site.classes:
         counts = (f"{counts.get(name, 0):,}" for counts in known.values())
         yield f"| {' | '.join([_plain(name), *counts])} |"
 
 
-def _history(info: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
+def _training(info: Mapping[str, Any]) -> Iterator[str]:
     data, method = info.get("data", {}), info.get("settings", {}).get("method")
     if "training_images" in data and method:
         method = "auto" if "auto" in info else _plain(method)
@@ -114,24 +118,34 @@ def _history(info: Mapping[str, Any], rule: Rule | None) -> Iterator[str]:
         yield "It was trained elsewhere, and its training data is not recorded."
     if taught := info.get("distilled"):
         yield f"Of those, {taught['model_labelled_images']:,} were model-labelled by its teacher."
-    changes = [*info.get("adaptations", []), *info.get("updates", [])]
-    earlier = next((x["validation_before"] for x in changes if "validation_before" in x), None)
-    if scores := info.get("validation") or earlier:
-        count = data.get("validation_images")
-        where = f"On {count:,} held-out source images" if count else "In cross-validation"
-        when = ", before the changes below" if earlier else ""
-        yield f"{where}{when}, it scored {_scores(scores)}."
-    for step in info.get("adaptations", []):
+
+
+def _history(site: Site) -> Iterator[str]:
+    history, rule = site.history, site.rule
+    if score := history.validation:
+        yield f"{_basis(score)}, it scored {_scores(dict(score))}."
+    for domain, score in history.left_out.items():
+        yield (
+            f"On the {score.images:,} images of the domain {_plain(domain)}, a head that was "
+            f"fitted to the other domains scored {_scores(dict(score))}."
+        )
+    for step in history.adaptations:
         if step.get("changed", True):
             count = step["data"]["images"]
             yield f"It was adapted with {_plain(step['adapter'])} to {count:,} unlabelled images."
-    for step in info.get("updates", [])[-1:]:
+    for step in history.updates[-1:]:
         yield (
             f"It was updated with {step['labelled']:,} field labels. Cross-validated on those, "
             f"which is a biased figure, it scores {_scores(step['after'])}."
         )
     for guarantee in rule.guarantees if rule else ():
         yield f"With 90% confidence, on the field that it was calibrated for: {_plain(guarantee)}"
+
+
+def _basis(score: Score) -> str:
+    if score.basis == "held-out":
+        return f"On {score.images:,} held-out source images"
+    return f"In cross-validation on {score.images:,} source images"
 
 
 def _scores(scores: Mapping[str, float]) -> str:

@@ -1,28 +1,31 @@
 """Labelling and embedding images, from a model or from its folder."""
 
-import dataclasses
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
 from anyshift.core.outputs import check_output
 from anyshift.encoders.embed import BATCH_SIZE
-from anyshift.model.model import Model, Run, named_embeddings, open_model
+from anyshift.model.model import Run, open_model
 from anyshift.model.results import (
     Embeddings,
     Predictions,
     holds_embeddings,
     holds_predictions,
+    input_names,
     write_embeddings,
     write_predictions,
 )
+from anyshift.model.shares import Shares
 
 
 def predict(
     run: Run,
     *images: Any,
     out: str | PathLike[str] | None = None,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     adapter_settings: Mapping[str, Any] | None = None,
     batch_size: int = BATCH_SIZE,
     seed: int = 0,
@@ -33,7 +36,7 @@ def predict(
     details: bool = False,
     overwrite: bool = False,
 ) -> Predictions:
-    """Label images. The adapter surveys all of them, then answers them as one shuffled stream.
+    """Label images. Unless an adapter is named, each answer depends on its own image alone.
 
     Parameters
     ----------
@@ -44,8 +47,14 @@ def predict(
         DataFrame, a torch data set, or any iterable of images.
     out, overwrite
         A CSV file to write as well, and whether it may replace anything but earlier predictions.
+    site
+        The site that answers. By default, it is the one that was written last.
     adapt, adapter_settings
-        A test-time adapter in place of the model's own, and the adapter's settings.
+        A test-time adapter and its settings. It surveys all of the images, and then answers them
+        as one shuffled stream.
+    shares
+        For the adapter `auto`, each class's share of the images: `"even"`, `"source"`, a text such
+        as `"good=0.95,scratch=0.05"`, or a mapping. Classes that are left out share what remains.
     batch_size, seed
         How many images the adapter sees at once, and the seed of their order.
     device
@@ -73,9 +82,11 @@ def predict(
         if out is None
         else check_output(out, "predictions.csv", holds_predictions, overwrite, images)
     )
-    predictions = _afresh(run).predict(
+    predictions = open_model(run).predict(
         *images,
+        site=site,
         adapt=adapt,
+        shares=shares,
         adapter_settings=adapter_settings,
         batch_size=batch_size,
         seed=seed,
@@ -94,6 +105,7 @@ def embed(
     run: Run,
     *images: Any,
     out: str | PathLike[str] | None = None,
+    site: str | None = None,
     batch_size: int = BATCH_SIZE,
     device: str = "auto",
     strict: bool = False,
@@ -103,7 +115,7 @@ def embed(
 
     Parameters
     ----------
-    run, *images, batch_size, device, strict, overwrite
+    run, *images, site, batch_size, device, strict, overwrite
         As for `predict`.
     out
         An `.npz` file to write as well, with the arrays `paths` and `embeddings`.
@@ -124,12 +136,8 @@ def embed(
         if out is None
         else check_output(out, "embeddings.npz", holds_embeddings, overwrite, images)
     )
-    result = Embeddings(*named_embeddings(_afresh(run), images, batch_size, device, strict))
+    inputs, features = open_model(run)._embed(images, site, batch_size, device, strict)
+    result = Embeddings(input_names(inputs), features)
     if path:
         write_embeddings(path, result)
     return result
-
-
-def _afresh(run: Run) -> Model:
-    """Return the model without its kept predictor, which would miss a hook added since."""
-    return dataclasses.replace(open_model(run))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from anyshift.core.errors import UserError
 from anyshift.core.hub_errors import hub_failure_reason
-from anyshift.model.storage import CARD, MEMORY, REFERENCE, WEIGHTS
+from anyshift.model.storage import CARD, MODEL_FILES
 
 _ADDRESS = re.compile(r"hf:/(\w[\w.-]*/\w[\w.-]*)(?:@(.+))?")  # a Path has one slash left
 
@@ -34,4 +34,4 @@ def model_folder(run: str | PathLike[str]) -> Path:
             f"{name}: not an anyshift model, as it has no {CARD}. Use another library's model as "
             "a --backbone, or through anyshift.wrap."
         )
-    return download(CARD, WEIGHTS, REFERENCE, MEMORY)
+    return download(*MODEL_FILES)

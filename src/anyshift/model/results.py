@@ -5,18 +5,16 @@ import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from anyshift.core.files import atomic
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, write_csv
-from anyshift.heads.rule import Rule
-from anyshift.model.predictor import Outputs
+from anyshift.model.site import Answers
 
 if TYPE_CHECKING:
     import pandas
@@ -40,7 +38,8 @@ class Prediction:
         With `details`, the probability of each class.
     novelty
         How unlike every image that the model remembers this one is, from 0 to 1. A model that
-        remembers none gives no novelty.
+        remembers none gives no novelty. Under an adapter that changes the encoders, it takes a
+        second pass, and is given only with `details` or `max_novelty`.
     """
 
     path: str
@@ -48,11 +47,8 @@ class Prediction:
     confidence: float | None
     error: str | None = None
     guess: str | None = None
-    probabilities: dict[str, float] | None = None
+    probabilities: dict[str, float] | None = field(default=None, hash=False)
     novelty: float | None = None
-
-    def __hash__(self) -> int:
-        return hash((self.path, self.label, self.confidence))
 
     @property
     def abstained(self) -> bool:
@@ -122,14 +118,13 @@ class Embeddings(Tabular):
             }
 
 
-def answers_of(
-    outputs: Outputs, paths: Sequence[str], classes: Sequence[str], rule: Rule | None, details: bool
+def predictions_of(
+    answers: Answers, paths: Sequence[str], classes: Sequence[str], details: bool
 ) -> Iterator[Prediction]:
-    """Yield the prediction that `rule` makes of each image's outputs."""
-    table = outputs.probabilities
-    labels, withheld = (rule or Rule()).apply(classes, torch.from_numpy(table), outputs.novelty)
-    scores = [None] * len(table) if outputs.novelty is None else outputs.novelty.tolist()
-    rows = zip(paths, table, labels.tolist(), withheld.tolist(), scores, strict=True)
+    """Yield a prediction for each of a site's answers."""
+    table, labels = answers.probabilities.numpy(), answers.labels.tolist()
+    scores = [None] * len(table) if answers.novelty is None else answers.novelty.tolist()
+    rows = zip(paths, table, labels, answers.withheld.tolist(), scores, strict=True)
     for path, row, index, abstains, novelty in rows:
         label, guess = (None, classes[index]) if abstains else (classes[index], None)
         every = dict(zip(classes, row.tolist(), strict=True)) if details else None

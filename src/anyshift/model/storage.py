@@ -1,11 +1,22 @@
-"""The files of a saved model, which hold all that it needs to predict on another machine."""
+"""The files of a saved model, which hold all that it needs to predict on another machine.
 
+| File | Holds |
+|---|---|
+| `model.json` | the architecture, the training record, and each site's settings and history |
+| `model.safetensors` | the network as it was trained |
+| `sites.safetensors` | each site's head and changed tensors, and the ids of the learnt images |
+| `reference.safetensors` | the source's remembered rows, which the sites share; optional |
+| `memory.safetensors` | each site's remembered field rows; optional |
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from anyshift.core.errors import UserError
@@ -16,70 +27,167 @@ from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
 from anyshift.encoders.backbones.base import BackboneSpec, batch_norms
 from anyshift.encoders.backbones.zoo import rebuild_backbone
 from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.heads.head import Head
 from anyshift.heads.rule import Rule
-from anyshift.model.memory import read_memory
-from anyshift.model.reference import read_reference
+from anyshift.model import migrations
+from anyshift.model.history import History
+from anyshift.model.rows import Learnt, Rows
+from anyshift.model.site import SOURCE, Site
 
-FORMAT = 1
-CARD, WEIGHTS = "model.json", "model.safetensors"
-REFERENCE, MEMORY = "reference.safetensors", "memory.safetensors"  # both are optional
+if TYPE_CHECKING:
+    from anyshift.model.model import Model
+
+FORMAT = 2
+CARD, WEIGHTS, SITES = "model.json", "model.safetensors", "sites.safetensors"
+REFERENCE, MEMORY = "reference.safetensors", "memory.safetensors"
+MODEL_FILES = (CARD, WEIGHTS, SITES, REFERENCE, MEMORY)
 RUN_RECORD = "run.json"  # written when training starts; the card is written when it ends
-PLAN = "plan.json"  # likewise, by the planner
+PLAN = "plan.json"  # likewise, by the default method
+
+Tensors = dict[str, Tensor]
+
+_OPTIONAL = "Copy it again, or delete it: the model predicts without it."
+
+
+class SiteCard(Settings):
+    classes: tuple[str, ...]
+    temperature: float = Field(gt=0)
+    rule: Rule | None
+    float32: bool
+    history: History
 
 
 class Card(Settings):
     """The content of `model.json`."""
 
     format: int
-    classes: tuple[str, ...]
+    site: str
+    sites: dict[str, SiteCard]
     decoding: Decoding
     adapter: str
     architecture: str
+    outputs: int  # of the network's own head
     options: dict[str, Any]
     backbone: BackboneSpec
     batch_norm_eps: dict[str, float]  # rescaling changes them, and they are not tensors
     info: dict[str, Any]
-    temperature: float = Field(1.0, gt=0, allow_inf_nan=False)
-    rule: Rule | None = None
 
 
-def write_model(folder: Path, classifier: Classifier, **fields: Any) -> None:
-    """Save a classifier with the card's other `fields`. The card comes last, and marks it whole."""
+def write_model(folder: Path, model: "Model") -> None:
+    """Save a model. The card comes last, and marks it whole."""
+    network = model.network
     card = Card(
         format=FORMAT,
-        architecture=classifier.name,
-        options=classifier.options,
-        backbone=classifier.backbone.spec,
-        batch_norm_eps={name: layer.eps for name, layer in batch_norms(classifier).items()},
-        **fields,
+        site=model.site,
+        sites={
+            name: SiteCard(**{key: getattr(site, key) for key in SiteCard.model_fields})
+            for name, site in model.sites.items()
+        },
+        decoding=model.decoding,
+        adapter=model.adapter,
+        architecture=network.name,
+        outputs=network.head.out_features,
+        options=network.options,
+        backbone=network.backbone.spec,
+        batch_norm_eps={name: layer.eps for name, layer in batch_norms(network).items()},
+        info=dict(model.record),
     )
-    write_tensors(folder / WEIGHTS, classifier.state_dict(keep_vars=True))
-    for name, part in {REFERENCE: classifier.reference, MEMORY: classifier.memory}.items():
-        if part:
-            part.save(folder / name)
+    write_tensors(folder / WEIGHTS, network.state_dict(keep_vars=True))
+    for name, tensors in _site_files(model).items():
+        if tensors:
+            write_tensors(folder / name, tensors)
         else:
             (folder / name).unlink(missing_ok=True)  # an earlier model's
-    write_json(folder / CARD, card.model_dump(mode="json", exclude=None if card.rule else {"rule"}))
+    write_json(folder / CARD, card.model_dump(mode="json"))
 
 
-def read_model(folder: Path, module: nn.Module | None) -> tuple[Classifier, Card]:
-    """Rebuild a saved classifier. `module` supplies the code of a user's own network."""
-    card = _read_card(folder)
+def _site_files(model: "Model") -> dict[str, Tensors]:
+    files = {SITES: _under("trained_on", vars(model.trained_on)), REFERENCE: {}, MEMORY: {}}
+    for name, site in model.sites.items():
+        files[SITES] |= _under(f"sites/{name}/learnt", vars(site.learnt))
+        files[SITES] |= _under(f"sites/{name}/overrides", site.overrides)
+        for part, head in {"head": site.head, "prior": site.prior}.items():
+            if head and name != SOURCE:  # that site's head is the network's own
+                files[SITES] |= _under(f"sites/{name}/{part}", vars(head))
+        if len(site.field):
+            files[MEMORY] |= _under(name, vars(site.field))
+        if len(site.source):
+            files[REFERENCE] |= vars(site.source)
+        if site.source_logits is not None:
+            files[REFERENCE][f"logits/{name}"] = site.source_logits
+    return files
+
+
+def read_model(folder: Path, module: nn.Module | None) -> dict[str, Any]:
+    """Return the fields of a saved `Model`. `module` supplies the code of a user's own network."""
+    card = read_card(folder)
+    network = _read_network(folder, card, module)
+    files = {name: _read_optional(folder / name) for name in (REFERENCE, MEMORY)}
+    if card.format < FORMAT:
+        upgraded = migrations.upgrade_tensors(card.site, network, files[REFERENCE], files[MEMORY])
+        files = dict(zip((SITES, REFERENCE, MEMORY), upgraded, strict=True))
+    else:
+        files[SITES] = read_tensors(folder / SITES)[0]
+    try:
+        sites = {name: _site(folder, name, x, network, files) for name, x in card.sites.items()}
+    except TypeError as error:  # a part lacks one of its tensors
+        raise _foreign(folder / SITES) from error
+    return {
+        "network": network,
+        "decoding": card.decoding,
+        "sites": sites,
+        "site": card.site,
+        "adapter": card.adapter,
+        "record": card.info,
+        "trained_on": Learnt(**_part("trained_on", files[SITES])),
+    }
+
+
+def read_card(folder: Path) -> Card:
+    """Read `model.json` in today's layout. Its `format` stays that of the files beside it."""
+    path = folder / CARD
+    if not path.is_file():
+        if (folder / RUN_RECORD).is_file() or (folder / PLAN).is_file():
+            raise UserError(f"{folder}: training has not finished. Run the same command to resume.")
+        cause = f"it has no {CARD}" if folder.is_dir() else "there is no such folder"
+        raise UserError(f"{folder}: not a trained model; {cause}.")
+    check_format(path, content := read_json(path))
+    if content["format"] < FORMAT:
+        content = migrations.upgrade_card(content, str(path))
+    card = validate(Card, content, str(path))
+    if card.site not in card.sites:
+        raise UserError(f"{path}: damaged, as it lacks its site '{card.site}'. Copy it again.")
+    return card
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Read a run's `run.json` or `plan.json`, in today's layout."""
+    check_format(path, content := read_json(path))
+    if not all(isinstance(content.get(part), dict) for part in ("settings", "data")):
+        raise UserError(f"{path}: damaged, as it lacks a part. Train again with --overwrite.")
+    return migrations.upgrade_record(content) if content["format"] < FORMAT else content
+
+
+def check_format(path: Path, content: Any) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise UserError(f"{path}: not written by anyshift.")
+    if version > FORMAT:
+        raise UserError(f"{path}: format {version} is newer than this anyshift. Upgrade anyshift.")
+
+
+def _read_network(folder: Path, card: Card, module: nn.Module | None) -> Classifier:
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), _Uninitialised():
         backbone = rebuild_backbone(card.backbone, module)
-        classifier = ARCHITECTURES[card.architecture](backbone, len(card.classes), **card.options)
+        network = ARCHITECTURES[card.architecture](backbone, card.outputs, **card.options)
     try:
-        read_tensors(folder / WEIGHTS, into=classifier)
-        for name, layer in batch_norms(classifier).items():
+        read_tensors(folder / WEIGHTS, into=network)
+        for name, layer in batch_norms(network).items():
             layer.eps = card.batch_norm_eps[name]
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{folder / WEIGHTS}: does not match {CARD}. {cause}") from error
-    if (folder / REFERENCE).exists():
-        classifier.reference = read_reference(folder / REFERENCE, classifier.head)
-    if (folder / MEMORY).exists():
-        classifier.memory = read_memory(folder / MEMORY, classifier.head)
-    return classifier.eval(), card
+    return network.eval()
 
 
 class _Uninitialised(TorchFunctionMode):
@@ -91,21 +199,56 @@ class _Uninitialised(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def check_format(path: Path, content: Any) -> None:
-    version = content.get("format") if isinstance(content, dict) else None
-    if not isinstance(version, int):
-        raise UserError(f"{path}: not written by anyshift.")
-    if version > FORMAT:
-        raise UserError(f"{path}: format {version} is newer than this anyshift. Upgrade anyshift.")
+def _site(
+    folder: Path, name: str, card: SiteCard, network: Classifier, files: Mapping[str, Tensors]
+) -> Site:
+    own, state = _part(f"sites/{name}", files[SITES]), network.state_dict()
+    head = Head.of(network.head) if name == SOURCE else Head(**_part("head", own))
+    overrides, prior = _part("overrides", own), _part("prior", own)
+    fitting = all(key in state and x.shape == state[key].shape for key, x in overrides.items())
+    if not fitting or head.weight.shape != (len(card.classes), network.head.in_features):
+        raise _foreign(folder / (WEIGHTS if name == SOURCE else SITES))
+    return Site(
+        head=head,
+        source=_rows(folder / REFERENCE, {} if overrides else files[REFERENCE], head),
+        field=_rows(folder / MEMORY, _part(name, files[MEMORY]), head),
+        overrides=overrides,
+        source_logits=files[REFERENCE].get(f"logits/{name}"),
+        prior=Head(**prior) if prior else None,
+        learnt=Learnt(**_part("learnt", own)),
+        **dict(card),
+    )
 
 
-def _read_card(folder: Path) -> Card:
-    path = folder / CARD
-    if not path.is_file():
-        if (folder / RUN_RECORD).is_file() or (folder / PLAN).is_file():
-            raise UserError(f"{folder}: training has not finished. Run the same command to resume.")
-        cause = f"it has no {CARD}" if folder.is_dir() else "there is no such folder"
-        raise UserError(f"{folder}: not a trained model; {cause}.")
-    content = read_json(path)
-    check_format(path, content)
-    return validate(Card, content, str(path))
+def _rows(path: Path, tensors: Tensors, head: Head) -> Rows:
+    classes, width = head.weight.shape
+    if not tensors:
+        return Rows.empty(width)
+    rows = Rows(**{x.name: tensors.get(x.name, torch.empty(0)) for x in fields(Rows)})
+    count = rows.labels.numel()
+    shapes = {column.shape for column in vars(rows).values() if column is not rows.features}
+    shaped = count and shapes == {(count,)} and rows.features.shape == (count, width)
+    if not (shaped and rows.labels.max() < classes):
+        raise UserError(f"{path}: does not belong to this model. {_OPTIONAL}")
+    return rows
+
+
+def _read_optional(path: Path) -> Tensors:
+    try:
+        return read_tensors(path)[0] if path.exists() else {}
+    except UserError as error:
+        raise UserError(f"{error} {_OPTIONAL}") from error
+
+
+def _foreign(path: Path) -> UserError:
+    return UserError(f"{path}: does not match {CARD}. Copy the model again.")
+
+
+def _under(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    return {f"{prefix}/{key}": tensor for key, tensor in tensors.items()}
+
+
+def _part(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
+    """Return the tensors that `_under` put under `prefix`."""
+    start = f"{prefix}/"
+    return {key.removeprefix(start): x for key, x in tensors.items() if key.startswith(start)}

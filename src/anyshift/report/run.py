@@ -12,15 +12,14 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from anyshift.core.errors import UserError
-from anyshift.core.files import read_json
 from anyshift.core.settings import flatten
 from anyshift.data import ImageSet
 from anyshift.evaluation.evaluate import read_target
 from anyshift.evaluation.metrics import true_labels
-from anyshift.field.samples import learnt_ids
-from anyshift.model.model import Model, Run, load, open_predictor
-from anyshift.model.storage import CARD, RUN_RECORD, check_format
+from anyshift.field.samples import learnt_images
+from anyshift.model.model import Model, Run, load
+from anyshift.model.predictor import open_predictor
+from anyshift.model.storage import CARD, PLAN, RUN_RECORD, read_card, read_record
 from anyshift.report.curves import mad_chart, read_lines, training_charts
 from anyshift.report.pictures import picture_url
 from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
@@ -40,29 +39,26 @@ class OpenRun:
 
 
 def is_run(folder: Path) -> bool:
-    return (folder / CARD).is_file() or (folder / RUN_RECORD).is_file()
+    return any((folder / name).is_file() for name in (CARD, RUN_RECORD, PLAN))
 
 
-def open_run(source: Run, backbone: nn.Module | None, *, needs_model: bool) -> OpenRun:
+def open_run(
+    source: Run, site: str | None, backbone: nn.Module | None, *, needs_model: bool
+) -> OpenRun:
     if isinstance(source, Model):
-        return OpenRun(None, source.info, source)
+        return OpenRun(None, source.at_site(site).info, source.at_site(site))
     folder = Path(source)
-    finished = (folder / CARD).is_file()
-    path = folder / (CARD if finished else RUN_RECORD)
-    check_format(path, content := read_json(path))
-    if not finished and not all(isinstance(content.get(key), dict) for key in ("settings", "data")):
-        raise UserError(f"{path}: damaged, as it lacks a part. Train again with --overwrite.")
-    if not finished and not needs_model:
+    if not (folder / CARD).is_file() and (folder / RUN_RECORD).is_file() and not needs_model:
         obstacle = "Training has not finished, so there is no model to score yet."
-        return OpenRun(folder, content, None, obstacle)
-    custom = content.get("backbone", {}).get("library") == "custom"
-    if custom and backbone is None and not needs_model:
+        return OpenRun(folder, read_record(folder / RUN_RECORD), None, obstacle)
+    card = read_card(folder)
+    if card.backbone.library == "custom" and backbone is None and not (needs_model or site):
         obstacle = (
             "This model was trained on your own module, whose code is not saved. To score it, "
             "call anyshift.write_report in Python with an instance as backbone."
         )
-        return OpenRun(folder, content["info"], None, obstacle)
-    model = load(folder, backbone=backbone)
+        return OpenRun(folder, card.info | card.sites[card.site].history.to_dict(), None, obstacle)
+    model = load(folder, site=site, backbone=backbone)
     return OpenRun(folder, model.info, model)
 
 
@@ -127,12 +123,9 @@ def _held_out(model: Model) -> tuple[list[ImageSet], str]:
 def _score(
     model: Model, held_out: list[ImageSet], targets: list[ImageSet], scoring: Scoring
 ) -> list[Scored]:
-    adapted = open_predictor(model, scoring.adapt, scoring.adapter_settings, scoring.device)
-    # Unless asked otherwise, held-out images are scored as they were when the epoch was chosen.
-    plain = adapted if scoring.adapt else open_predictor(model, "none", None, scoring.device)
-    pairs = [(plain, images) for images in held_out] + [(adapted, images) for images in targets]
-    learnt = learnt_ids(model)
-    return [score_set(model, *pair, scoring, learnt) for pair in pairs]
+    adapter = scoring.adapt, scoring.shares, scoring.adapter_settings
+    predictor, learnt = open_predictor(model, *adapter, scoring.device), learnt_images(model)
+    return [score_set(model, predictor, x, scoring, learnt) for x in (*held_out, *targets)]
 
 
 def _breakdown(tables: Mapping[str, Mapping[str, Part]]) -> dict[str, Any]:

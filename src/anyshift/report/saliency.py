@@ -28,7 +28,7 @@ def occlusion_map(predictor: Predictor, batch: np.ndarray, position: int, label:
     total, count = np.zeros((2, CELLS, CELLS))
     for row in range(PLACES):
         pixels = np.concatenate([batch, _covered(batch[position], row)])
-        logits = predictor.step(predictor.classifier.prepare(pixels)).logits
+        logits = predictor.step(pixels).logits
         predictor.resume(state)
         # Log-odds, because a confident answer's probability hardly moves.
         others = logits[:, torch.arange(logits.shape[1]) != label]
@@ -60,7 +60,7 @@ def explain_answers(
                 if index in answers:
                     maps[index] = occlusion_map(predictor, batch, position, answers[index])
                     advance(1)
-            predictor.step(predictor.classifier.prepare(batch))
+            predictor.step(batch)
     return maps
 
 

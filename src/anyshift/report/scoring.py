@@ -18,9 +18,10 @@ from anyshift.evaluation.metrics import (
     true_labels,
 )
 from anyshift.field.samples import drawn_at_random
-from anyshift.model.memory import image_ids
 from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
+from anyshift.model.rows import Learnt
+from anyshift.model.shares import Shares
 from anyshift.report.charts import Chart, coverage_chart, reliability_chart
 from anyshift.report.confusion import Confusion, confusion
 from anyshift.report.novel import NovelGroup, novel_groups
@@ -41,6 +42,7 @@ class Scoring(NamedTuple):
     seed: int
     device: str
     names: Mapping[str, str] = {}  # the model's class for each label that is named otherwise
+    shares: Shares = None
 
 
 class Mistake(NamedTuple):
@@ -73,20 +75,21 @@ class Scored:
     sure_share: float  # of answers at least `SURE` confident
     sure_accuracy: float | None
     mistakes: list[Mistake]  # the most confident first
-    interval: tuple[float, float] | None  # of the overall accuracy
+    interval: tuple[float, float] | None  # of the accuracy
     biased: int  # images that were chosen or learnt from, and so enter no interval
     coverage: Chart
     novel: list[NovelGroup]
 
 
 def score_set(
-    model: Model, predictor: Predictor, images: ImageSet, scoring: Scoring, learnt: np.ndarray
+    model: Model, predictor: Predictor, images: ImageSet, scoring: Scoring, learnt: Learnt
 ) -> Scored:
-    """Score a set. `learnt` holds the ids of the images whose labels the model has seen."""
+    """Score a set. `learnt` holds the images whose labels the model has seen."""
     labels = true_labels(images, model.classes)
     order = stream_order("shuffled", labels, scoring.seed)
     outputs = predictor.predict(images, order, scoring.batch_size, features=True, novelty=True)
-    answers, confidence = outputs.labels, outputs.probabilities.max(1)
+    answers = outputs.labels.numpy()
+    confidence = outputs.probabilities.numpy()[np.arange(len(answers)), answers]
     known, right = labels >= 0, answers == labels
     sure = known & (confidence >= SURE)
     bins = calibration(confidence[known], right[known])
@@ -107,7 +110,7 @@ def score_set(
             heat_map=picture_url(overlay(picture, maps[index])),
         )
 
-    fair = drawn_at_random(images) & ~np.isin(image_ids(images), learnt)
+    fair = drawn_at_random(images) & ~learnt.includes(images)
 
     def interval(rows: np.ndarray) -> tuple[float, float] | None:
         hits = right[rows & fair]
@@ -121,12 +124,12 @@ def score_set(
     novel = []
     if outputs.novelty is not None and outputs.features is not None:
         novel = novel_groups(images, outputs.features.numpy(), outputs.novelty.numpy())
-    result = score(images, model.classes, answers)
+    result = score(images, model.classes, answers, outputs.withheld.numpy())
     return Scored(
         name=images.name,
         adapter=predictor.adapter.name,
         score=result,
-        by_column={c: _parts(means, images.columns[c][known]) for c, means in result.by.items()},
+        by_column={c: _parts(means, images.columns[c]) for c, means in result.by.items()},
         by_class={name: of_class(name, recall) for name, recall in result.recall.items()},
         confusion=confusion(model.classes, labels[known], answers[known]),
         calibration=bins,

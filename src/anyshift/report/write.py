@@ -17,6 +17,7 @@ from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.model.model import Model, Run
 from anyshift.model.remote import model_folder
+from anyshift.model.shares import Shares
 from anyshift.report.run import is_run, open_run, run_page
 from anyshift.report.scoring import Scoring
 from anyshift.report.study import study_page
@@ -27,7 +28,9 @@ def write_report(
     source: Run,
     out: str | PathLike[str],
     *targets: Any,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     adapter_settings: Mapping[str, Any] | None = None,
     batch_size: int = BATCH_SIZE,
     seed: int = 0,
@@ -46,7 +49,7 @@ def write_report(
         The `.html` file to write, and whether it may replace anything but an earlier report.
     *targets
         Labelled sources on which to score a run, beside its held-out source images.
-    adapt, adapter_settings, batch_size, seed, map, device
+    site, adapt, shares, adapter_settings, batch_size, seed, map, device
         As for `evaluate`.
     backbone
         As for `load`.
@@ -64,14 +67,16 @@ def write_report(
     path = check_output(out, "report.html", is_own, overwrite, suffixes=(".html", ".htm"))
     source = source if isinstance(source, Model) else model_folder(source)
     if isinstance(source, Model) or is_run(Path(source)):
-        scoring = Scoring(adapt, adapter_settings, batch_size, seed, device, read_class_map(map))
-        run = open_run(source, backbone, needs_model=bool(targets or adapt))
+        scoring = Scoring(
+            adapt, adapter_settings, batch_size, seed, device, read_class_map(map), shares
+        )
+        run = open_run(source, site, backbone, needs_model=bool(targets or adapt))
         page = render("run.html", run_page(run, targets, scoring))
     elif is_study_folder(source):
-        if targets or adapt or adapter_settings:
+        if targets or adapt or adapter_settings or site or shares:
             raise UserError(
                 f"{source} is a study, whose report shows what the study scored. "
-                "--data, --adapt and --set are for a run."
+                "--data, --site, --adapt, --shares and --set are for a run."
             )
         page = render("study.html", study_page(Path(source)))
     elif Path(source).is_dir():

@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp
 
 from anyshift.core.errors import suggest
-from anyshift.model.predictor import NotFinite
+from anyshift.model.site import NotFinite
 from anyshift.serving.metrics import Metrics, Observed
 from anyshift.serving.queue import RequestQueue
 from anyshift.serving.records import Records
@@ -35,6 +35,7 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
     status: {"model": Problem, "description": meaning}
     for status, meaning in {
         400: "No file, a damaged form, a bad stream name, or an unknown query parameter.",
+        404: "The model has no such site.",
         408: "The body arrived too slowly.",
         409: "The stream is full.",
         413: "The body is too large, or holds too many files.",
@@ -43,6 +44,8 @@ _REFUSALS: dict[int | str, dict[str, Any]] = {
         507: "The stream could not be saved.",
     }.items()
 }
+
+SiteName = Annotated[str | None, Query(description="One of the sites that /model lists.")]
 
 
 def create_app(
@@ -79,17 +82,19 @@ def _routes(queue: RequestQueue) -> APIRouter:
     router, streams = APIRouter(), queue.streams
 
     @router.get("/model")
-    async def model() -> ModelInfo:
-        served = streams.model
+    async def model(site: SiteName = None) -> ModelInfo:
+        served = streams.site(site).model
         return ModelInfo(
-            fingerprint=streams.fingerprint,
+            fingerprint=streams.fingerprints[served.site],
+            site=served.site,
+            sites=list(served.sites),
             classes=list(served.classes),
             backbone=served.classifier.backbone.spec.name,
             architecture=served.classifier.name,
             decoding=served.decoding,
             temperature=served.temperature,
             adapter=streams.adapter,
-            rule=streams.rule,
+            rule=served.rule,
             limits=streams.limits,
             anyshift=version("anyshift"),
         )
@@ -97,14 +102,17 @@ def _routes(queue: RequestQueue) -> APIRouter:
     @router.post("/predict", openapi_extra={"requestBody": _BODY}, responses=_REFUSALS)
     async def predict(
         request: Request,
-        stream: Annotated[str | None, Query(description="Adapt to this stream's images.")] = None,
+        stream: Annotated[
+            str | None, Query(description="The stream that these images join.")
+        ] = None,
+        site: SiteName = None,
     ) -> Answers:
         """Label one picture, sent as the body, or several, sent as multipart files."""
         if stream is not None and not re.fullmatch(STREAM_NAME, stream):
             raise Refusal(
                 400, "A stream's name is 1 to 64 letters, digits or _, with . : - after the first."
             )
-        return await queue.predict(request, stream)
+        return await queue.predict(request, stream, site)
 
     @router.post("/thumbnail", include_in_schema=False)
     async def thumbnail(request: Request) -> Response:
@@ -122,13 +130,13 @@ def _routes(queue: RequestQueue) -> APIRouter:
         return streams.statuses()
 
     @router.get("/streams/{name}", responses={404: {"model": Problem}})
-    async def show_stream(name: str) -> StreamStatus:
-        return streams.status(name)
+    async def show_stream(name: str, site: SiteName = None) -> StreamStatus:
+        return streams.status(name, site)
 
     @router.delete("/streams/{name}", status_code=204)
-    async def reset_stream(name: str) -> None:
+    async def reset_stream(name: str, site: SiteName = None) -> None:
         """Forget all that the stream has seen. Its next image meets the model as trained."""
-        await queue.reset(name)
+        await queue.reset(name, site)
 
     return router
 
@@ -140,7 +148,7 @@ async def _same_site(request: Request) -> None:
 
 
 async def _known_parameters(request: Request) -> None:
-    """Refuse a query that would be ignored, such as a mistyped `?steam=`, which does not adapt."""
+    """Refuse a query that would be ignored, such as a mistyped `?steam=` or `?sites=`."""
     known = [parameter.alias for parameter in request.scope["route"].dependant.query_params]
     for name in request.query_params:
         if name not in known:

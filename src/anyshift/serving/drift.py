@@ -3,27 +3,27 @@
 import numpy as np
 
 from anyshift.heads.neighbours import SourceNeighbours, unit
-from anyshift.model.model import Model
-from anyshift.model.predictor import Outputs
+from anyshift.model.site import Answers, Site
 from anyshift.serving.schema import Drift
 
 FEWEST_IMAGES = 10  # in the reference and in the stream; fewer measure mostly chance
 
 
 class DriftMonitor:
-    def __init__(self, model: Model) -> None:
-        self._neighbours = None
-        if (reference := model.classifier.reference) is not None:
-            source = np.unique(unit(reference.features.numpy()), axis=0)  # twins have no distance
-            if len(source) >= FEWEST_IMAGES:
-                self._neighbours = SourceNeighbours(source)
+    def __init__(self, site: Site) -> None:
+        self._site, self._neighbours = site, None
+        source = np.unique(unit(site.source.features.numpy()), axis=0)  # copies have no distance
+        if len(source) >= FEWEST_IMAGES:
+            self._neighbours = SourceNeighbours(source)
 
-    def read(self, unadapted: Outputs) -> np.ndarray:
-        """Return a row for each image: its confidence, and its distance from the source."""
-        distances = np.zeros(len(unadapted.logits))
-        if self._neighbours and unadapted.features is not None:
-            distances = self._neighbours.distances(unadapted.features.numpy())
-        return np.stack([unadapted.probabilities.max(1), distances], axis=1)
+    def read(self, answers: Answers) -> np.ndarray:
+        """Return each image's unadapted confidence and its distance from the source, as a row."""
+        assert answers.features is not None, "a stream asks for them"
+        unadapted = self._site.answer(None, self._site.head(answers.features))
+        distances = np.zeros(len(answers.features))
+        if self._neighbours:
+            distances = self._neighbours.distances(answers.features.numpy())
+        return np.stack([unadapted.probabilities.amax(1).numpy(), distances], axis=1)
 
     def drift(self, readings: np.ndarray) -> Drift:
         confidences, distances = readings.T
@@ -36,5 +36,5 @@ class DriftMonitor:
             drift.note = f"Drift needs {FEWEST_IMAGES} images."
         else:
             drift.score = self._neighbours.shift(distances)
-            drift.distance = self._neighbours.mean_chord_ratio(distances)
+            drift.distance = float(np.median(self._neighbours.relative_to_median(distances)))
         return drift

@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
-from starlette.datastructures import MutableHeaders
+from starlette.datastructures import MutableHeaders, QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from anyshift.serving.schema import Answer
@@ -31,9 +31,11 @@ class Metrics:
         self.unrecorded = counter("unrecorded", "Answers that could not be kept.", "record")
         meaning = "Seconds from a request's headers to its response."
         self.latency = Histogram("request_seconds", meaning, ["route"], buckets=SECONDS, **own)
-        Info("model", "The model that is served.", **own).info({"fingerprint": streams.fingerprint})
-        for name in streams.model.classes:  # so that a class that is never answered shows as 0
-            self.answers.labels(name)
+        fingerprint = streams.fingerprints[streams.model.site]
+        Info("model", "The model that is served.", **own).info({"fingerprint": fingerprint})
+        for site in streams.model.sites.values():
+            for name in site.classes:  # so that a class that is never answered shows as 0
+                self.answers.labels(name)
         ProcessCollector(registry=self.registry)
         self.registry.register(self)  # type: ignore[arg-type]
 
@@ -58,18 +60,19 @@ class Metrics:
             family = GaugeMetricFamily(f"anyshift_stream_{name}", meaning, labels=["stream"])
             for status, value in zip(statuses, values, strict=True):
                 if value is not None:
-                    family.add_metric([status.name], value)
+                    site = "" if status.site == self.streams.model.site else f"{status.site}/"
+                    family.add_metric([site + status.name], value)
             yield family
 
 
 class Observed:
-    """Middleware that counts a response before it is sent, and adds the model's fingerprint."""
+    """Middleware that counts a response before it is sent, and adds the site's fingerprint."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self.app, self.metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began = time.monotonic()
+        began, streams = time.monotonic(), self.metrics.streams
 
         async def observed(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -77,7 +80,9 @@ class Observed:
                 route = getattr(scope.get("route"), "path", "other")
                 self.metrics.requests.labels(route, message["status"]).inc()
                 self.metrics.latency.labels(route).observe(time.monotonic() - began)
-                MutableHeaders(scope=message)[FINGERPRINT_HEADER] = self.metrics.streams.fingerprint
+                known, site = streams.fingerprints, QueryParams(scope["query_string"]).get("site")
+                fingerprint = known.get(site or "", known[streams.model.site])
+                MutableHeaders(scope=message)[FINGERPRINT_HEADER] = fingerprint
             await send(message)
 
         await self.app(scope, receive, observed)

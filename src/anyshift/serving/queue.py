@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import numpy as np
 from starlette.requests import Request
 
-from anyshift.model.predictor import Outputs
-from anyshift.model.results import answers_of
+from anyshift.model import site as sites
+from anyshift.model.results import predictions_of
 from anyshift.serving.metrics import Metrics
 from anyshift.serving.records import Records
 from anyshift.serving.schema import Answer, Answers, Refusal, StreamStatus
@@ -20,6 +20,7 @@ from anyshift.serving.uploads import Upload, decode_uploads, read_uploads
 DECODERS = 2
 _ANSWERED = ("label", "confidence", "probabilities", "novelty", "abstained", "guess")
 
+Outputs = sites.Answers  # tensors, where `Answers` is a response
 Decoded = list[np.ndarray | str]  # each file's pixels, or the reason why it has none
 
 
@@ -30,9 +31,13 @@ class RequestQueue:
         self._decoders = ThreadPoolExecutor(DECODERS, "decode")
         self._model = ThreadPoolExecutor(1, "model")  # one, as streams take turns at the adapter
         self._writer = ThreadPoolExecutor(1, "records")
-        self._waiting: deque[tuple[np.ndarray, Future[Outputs]]] = deque()  # without a stream
+        # For each site, the requests without a stream.
+        self._waiting = {
+            name: deque[tuple[np.ndarray, Future[Outputs]]]() for name in streams.sites
+        }
 
-    async def predict(self, request: Request, stream: str | None) -> Answers:
+    async def predict(self, request: Request, stream: str | None, site: str | None) -> Answers:
+        site = self.streams.site(site).name
         with self._place():
             uploads, decoded = await self._read(request)
             names = [upload.name for upload in uploads]
@@ -40,11 +45,11 @@ class RequestQueue:
             del uploads  # far larger than their pixels
             pixels = np.stack([item for item in decoded if not isinstance(item, str)])
             if stream is None:
-                outputs, status = await asyncio.wrap_future(self._join_batch(pixels)), None
+                outputs, status = await asyncio.wrap_future(self._join_batch(pixels, site)), None
             else:
-                adapted = self._model.submit(self._adapt, pixels, stream)
+                adapted = self._model.submit(self._adapt, pixels, stream, site)
                 outputs, status = await asyncio.wrap_future(adapted)
-            answers = self._answers(names, decoded, outputs, status)
+            answers = self._answers(names, decoded, outputs.require_finite(), status, site)
             self.metrics.count(answers.predictions)
             if self.records.predictions or self.records.collection:
                 written = self._writer.submit(self.records.add, answers, contents)
@@ -57,10 +62,10 @@ class RequestQueue:
         with self._place():
             return next(x for x in (await self._read(request))[1] if not isinstance(x, str))
 
-    async def reset(self, stream: str) -> None:
+    async def reset(self, stream: str, site: str | None) -> None:
         """Reset a stream after its images that are already waiting, which would bring it back."""
         with self._place():
-            await asyncio.wrap_future(self._model.submit(self.streams.reset, stream))
+            await asyncio.wrap_future(self._model.submit(self.streams.reset, stream, site))
 
     @contextmanager
     def _place(self) -> Iterator[None]:
@@ -82,25 +87,25 @@ class RequestQueue:
             raise Refusal(415, f"{uploads[0].name or 'The body'}: {decoded[0]}.{others}")
         return uploads, decoded
 
-    def _adapt(self, pixels: np.ndarray, stream: str) -> tuple[Outputs, StreamStatus]:
-        return self.streams.predict(pixels, stream), self.streams.status(stream)
+    def _adapt(self, pixels: np.ndarray, stream: str, site: str) -> tuple[Outputs, StreamStatus]:
+        return self.streams.predict(pixels, stream, site), self.streams.status(stream, site)
 
-    def _join_batch(self, pixels: np.ndarray) -> Future[Outputs]:
+    def _join_batch(self, pixels: np.ndarray, site: str) -> Future[Outputs]:
         """Share a batch with the requests that are waiting anyway. None waits for company."""
         future = Future[Outputs]()
-        self._waiting.append((pixels, future))
-        self._model.submit(self._answer_waiting)
+        self._waiting[site].append((pixels, future))
+        self._model.submit(self._answer_waiting, site)
         return future
 
-    def _answer_waiting(self) -> None:
+    def _answer_waiting(self, site: str) -> None:
         batch: dict[Future[Outputs], np.ndarray] = {}
-        room = self.streams.batch_size
-        while self._waiting and (not batch or len(self._waiting[0][0]) <= room):
-            pixels, future = self._waiting.popleft()
+        room, waiting = self.streams.batch_size, self._waiting[site]
+        while waiting and (not batch or len(waiting[0][0]) <= room):
+            pixels, future = waiting.popleft()
             if future.set_running_or_notify_cancel():
                 batch[future], room = pixels, room - len(pixels)
         try:
-            answered = self.streams.predict_together(list(batch.values())) if batch else []
+            answered = self.streams.predict_together(list(batch.values()), site) if batch else []
         except Exception as error:
             for future in batch:
                 future.set_exception(error)
@@ -114,9 +119,10 @@ class RequestQueue:
         decoded: Decoded,
         outputs: Outputs,
         status: StreamStatus | None,
+        site: str,
     ) -> Answers:
         streams, paths = self.streams, [""] * len(outputs.logits)
-        rows = answers_of(outputs, paths, streams.model.classes, streams.rule, details=True)
+        rows = predictions_of(outputs, paths, streams.model.sites[site].classes, details=True)
 
         def answer(name: str | None, item: np.ndarray | str) -> Answer:
             if isinstance(item, str):
@@ -128,5 +134,6 @@ class RequestQueue:
             predictions=list(map(answer, names, decoded)),
             adapter="none" if status is None else streams.adapter,
             stream=status,
-            model=streams.fingerprint,
+            site=site,
+            model=streams.fingerprints[site],
         )

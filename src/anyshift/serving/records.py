@@ -45,6 +45,7 @@ class PredictionLog:
         shared = {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "model": answers.model,
+            "site": answers.site,
             "stream": answers.stream and answers.stream.name,
             "adapter": answers.adapter,
         }

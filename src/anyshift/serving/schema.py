@@ -39,14 +39,15 @@ class Drift(BaseModel):
     )
     distance: float | None = Field(
         None,
-        description="The mean Euclidean distance of unit features to the nearest source image, "
-        "over the source's own mean. `estimate` reports another figure under this name.",
+        description="The median of the images' cosine distances to the nearest source image, over "
+        "the source's own median.",
     )
     note: str | None = Field(None, description="Why there is no score.")
 
 
 class StreamStatus(BaseModel):
     name: str
+    site: str
     images: int = Field(description="Seen since the stream began or was reset.")
     bytes: int = Field(description="The size of what it has learnt.")
     decision: str = Field(description="What the adapter has decided and why, if it decides.")
@@ -70,11 +71,14 @@ class Answers(BaseModel):
     predictions: list[Answer] = Field(description="One for each file, in the order sent.")
     adapter: str = Field(description="The one that answered: `none` without a stream.")
     stream: StreamStatus | None
-    model: str = Field(description="The model's fingerprint.")
+    site: str = Field(description="The site that answered.")
+    model: str = Field(description="That site's fingerprint.")
 
 
 class ModelInfo(BaseModel):
-    fingerprint: str = Field(description="A hash of the model's weights and settings.")
+    fingerprint: str = Field(description="A hash of the site's weights and settings.")
+    site: str = Field(description="The site that is described here.")
+    sites: list[str] = Field(description="Those that `?site=` can name.")
     classes: list[str]
     backbone: str
     architecture: str

@@ -13,8 +13,10 @@ from typing import Any
 import uvicorn
 
 from anyshift.core.errors import UserError, import_extra
+from anyshift.core.logs import each_message_once
 from anyshift.core.settings import validate
-from anyshift.model.model import Run, abstaining_rule, open_model
+from anyshift.model.model import Run, open_model
+from anyshift.model.shares import Shares
 from anyshift.serving.records import Collection, PredictionLog, Records
 from anyshift.serving.schema import Limits
 from anyshift.serving.sockets import bind
@@ -31,7 +33,9 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8000,
     token: str | None = None,
+    site: str | None = None,
     adapt: str | None = None,
+    shares: Shares = None,
     adapter_settings: Mapping[str, Any] | None = None,
     min_confidence: float | None = None,
     max_novelty: float | None = None,
@@ -45,8 +49,10 @@ def serve(
 
     Parameters
     ----------
-    run, adapt, adapter_settings, min_confidence, max_novelty, device
-        As for `predict`. Each named stream adapts on its own.
+    run, adapt, shares, adapter_settings, min_confidence, max_novelty, device
+        As for `predict`. With an adapter, each named stream adapts on its own.
+    site
+        The site that answers a request without `?site=`. All of the model's sites are served.
     host, port
         Where to listen. Port 0 takes any free one.
     token
@@ -76,14 +82,19 @@ def serve(
             "and not empty."
         )
     with bind(host, port) as listener:
-        model = open_model(run)
-        rule = abstaining_rule(model, adapt, min_confidence, max_novelty)
+        model = open_model(run, site)
         records = Records(
             PredictionLog(Path(log).expanduser()) if log else None,
             Collection(Path(collect).expanduser(), checked.max_collect_mb) if collect else None,
         )
         kept = Path(state).expanduser() if state else None
-        streams = Streams(model, adapt, adapter_settings, device, checked, rule, kept)
+        with each_message_once():  # and not once for each site
+            streams = Streams(
+                *(model, adapt, adapter_settings, device, checked, kept),
+                shares=shares,
+                min_confidence=min_confidence,
+                max_novelty=max_novelty,
+            )
         with closing(streams):
             config = uvicorn.Config(
                 create_app(streams, token, records),
@@ -92,15 +103,17 @@ def serve(
                 timeout_graceful_shutdown=GRACE_SECONDS,
             )
             listener.listen()
-            _announce(listener, streams, token, chosen=adapt is not None)
+            _announce(listener, streams, token)
             uvicorn.Server(config).run([listener])
 
 
-def _announce(listener: socket.socket, streams: Streams, token: str | None, chosen: bool) -> None:
+def _announce(listener: socket.socket, streams: Streams, token: str | None) -> None:
     host, port = listener.getsockname()[:2]
     if token is None and not ipaddress.ip_address(host).is_loopback:
         logger.warning("Anyone who can reach this machine can use the server. Set ANYSHIFT_TOKEN.")
-    default = "" if chosen else " (this model's default)"
-    where = "" if streams.adapter == "none" else ", for requests that name a ?stream="
-    logger.info(f"Adapter: {streams.adapter}{default}{where}")
+    if streams.adapter != "none":
+        logger.info("Only a request that names a ?stream= is adapted.")
+    if len(streams.sites) > 1:
+        sites = ", ".join(streams.sites)
+        logger.info(f"Sites: {sites}. Without ?site=, '{streams.model.site}' answers.")
     logger.info(f"Serving on http://{f'[{host}]' if ':' in host else host}:{port}")

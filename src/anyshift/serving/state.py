@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 _READINGS = "(readings)"  # no adapter's tensor can have this name
 
+Key = tuple[str, str]  # a site's name and a stream's
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -36,14 +40,17 @@ class Stream:
 
 
 class StreamStore:
-    """A file for each stream. Each model and adapter has its own subfolder, named by `owner`."""
+    """A file for each stream. Each site has a subfolder, named by what its streams depend on."""
 
-    def __init__(self, root: Path, owner: Any) -> None:
-        self.folder = root / _digest([FORMAT, owner])
-        self._lock = FileLock(self.folder / ".lock", timeout=0, thread_local=False)
+    def __init__(self, root: Path, owners: Mapping[str, Any]) -> None:
+        self.root = root
+        self.folders = {site: root / _digest([FORMAT, owner]) for site, owner in owners.items()}
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._lock.acquire()
+            with ExitStack() as locks:
+                for folder in self.folders.values():
+                    folder.mkdir(parents=True, exist_ok=True)
+                    locks.enter_context(FileLock(folder / ".lock", timeout=0, thread_local=False))
+                self._locks = locks.pop_all()
         except Timeout:
             raise UserError(
                 f"{root}: another server keeps this model's streams there. Stop it first, or name "
@@ -53,46 +60,49 @@ class StreamStore:
             raise UserError(f"{root}: cannot keep streams there: {error.strerror}.") from error
 
     def close(self) -> None:
-        self._lock.release()
+        self._locks.close()
 
-    def read(self) -> dict[str, Stream]:
-        for leftover in self.folder.glob(".*.tmp"):  # what a killed server was writing
-            leftover.unlink()
+    def read(self) -> dict[Key, Stream]:
         streams = {}
-        for path in sorted(self.folder.glob("*.safetensors")):
-            try:
-                state, metadata = read_tensors(path)
-                about, readings = json.loads(metadata["stream"]), state.pop(_READINGS).numpy()
-                name = about.pop("name")
-                streams[name] = Stream(state, readings, **about)
-            except (UserError, KeyError, TypeError, ValueError):
-                log.warning(f"{path} is damaged, so its stream starts afresh.")
+        for site, folder in self.folders.items():
+            for leftover in folder.glob(".*.tmp"):  # what a killed server was writing
+                leftover.unlink()
+            for path in sorted(folder.glob("*.safetensors")):
+                try:
+                    state, metadata = read_tensors(path)
+                    about, readings = json.loads(metadata["stream"]), state.pop(_READINGS).numpy()
+                    name = about.pop("name")
+                    streams[site, name] = Stream(state, readings, **about)
+                except (UserError, KeyError, TypeError, ValueError):
+                    log.warning(f"{path} is damaged, so its stream starts afresh.")
         if streams:
-            log.info(f"Streams taken up from {self.folder.parent}: {len(streams)}")
-        elif any(path.parent != self.folder for path in self.folder.parent.glob("*/*.safetensors")):
+            log.info(f"Streams taken up from {self.root}: {len(streams)}")
+        elif any(x.parent not in self.folders.values() for x in self.root.glob("*/*.safetensors")):
             log.warning(
-                f"The streams in {self.folder.parent} belong to another model or adapter. They are "
+                f"The streams in {self.root} belong to another model or adapter. They are "
                 "left as they are, and this server's streams start afresh."
             )
         return streams
 
-    def write(self, name: str, stream: Stream) -> None:
-        about = {key: getattr(stream, key) for key in ("images", "decision", "used")}
+    def write(self, key: Key, stream: Stream) -> None:
+        about = {name: getattr(stream, name) for name in ("images", "decision", "used")}
         tensors = stream.state | {_READINGS: torch.tensor(stream.readings)}
         try:
-            write_tensors(self._path(name), tensors, {"stream": json.dumps(about | {"name": name})})
+            write_tensors(
+                self._path(key), tensors, {"stream": json.dumps(about | {"name": key[1]})}
+            )
         except (UserError, OSError) as error:
-            raise _failure(name, error) from error
+            raise _failure(key[1], error) from error
 
-    def delete(self, name: str) -> None:
+    def delete(self, key: Key) -> None:
         try:
-            self._path(name).unlink(missing_ok=True)
+            self._path(key).unlink(missing_ok=True)
         except OSError as error:
-            raise _failure(name, error) from error
+            raise _failure(key[1], error) from error
 
-    def _path(self, name: str) -> Path:
+    def _path(self, key: Key) -> Path:
         # A hash, since some file systems refuse a colon, or take "A" and "a" for one name.
-        return self.folder / f"{_digest(name)}.safetensors"
+        return self.folders[key[0]] / f"{_digest(key[1])}.safetensors"
 
 
 def _digest(value: Any) -> str:

@@ -1,95 +1,121 @@
-"""Named streams, each adapting on its own, over one copy of the weights."""
+"""A model's sites as they are served, and the named streams of images that each site has."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
+from anyshift.core.errors import suggest
 from anyshift.encoders.embed import BATCH_SIZE, even_batches
-from anyshift.heads.rule import Rule
-from anyshift.model.model import Model
-from anyshift.model.predictor import Outputs, Predictor
+from anyshift.model.model import Model, limited
+from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, open_predictor
+from anyshift.model.shares import Shares
+from anyshift.model.site import Answers
 from anyshift.serving.drift import DriftMonitor
 from anyshift.serving.schema import Limits, Refusal, StreamStatus
-from anyshift.serving.state import Stream, StreamStore
+from anyshift.serving.state import Key, Stream, StreamStore
 
 WINDOW = 256  # the recent images that drift is measured on
 IDLE_SECONDS = 3600  # after which a stream may be dropped to make room for a new one
 
 
-class Streams:
-    """The streams of one model, which take turns at its predictor.
+class ServedSite:
+    """One site, ready to answer. All sites share one copy of the encoders' weights."""
 
-    One thread at a time may predict or reset. `rule` replaces the model's own, and with a `state`
-    folder the streams are kept across restarts.
+    def __init__(
+        self,
+        model: Model,
+        adapt: str | None,
+        shares: Shares,
+        settings: AdapterSettings,
+        device: str,
+    ) -> None:
+        self.model, self.name = model, model.site
+        # Cached, a server's images would fill the disk.
+        self.predictor = open_predictor(model, adapt, shares, settings, device, cache=False)
+        self.monitor = DriftMonitor(model.active_site)
+
+    def answer(self, pixels: np.ndarray, *, adapt: bool) -> Answers:
+        predictor, batches = self.predictor, (pixels[rows] for rows in even_batches(len(pixels)))
+        if adapt:
+            return Answers.joined([predictor.step(x, features=True) for x in batches])
+        features = map(predictor.embedder.of_pixels, batches)
+        return Answers.joined([predictor.site.answer(z) for z in features])
+
+
+class Streams:
+    """The streams of one model, which take turns at their sites' predictors.
+
+    One thread at a time may predict or reset. With a `state` folder the streams are kept across
+    restarts. Where a method takes a `site`, None stands for the one that answers by default.
     """
 
     def __init__(
         self,
         model: Model,
         adapt: str | None = None,
-        settings: Mapping[str, Any] | None = None,
+        settings: AdapterSettings = None,
         device: str = "auto",
         limits: Limits = Limits(),  # noqa: B008
-        rule: Rule | None = None,
         state: Path | None = None,
+        *,
+        shares: Shares = None,
+        min_confidence: float | None = None,
+        max_novelty: float | None = None,
     ) -> None:
-        self.model, self.limits, self.adapter = model, limits, adapt or model.adapter
-        self.rule, self.fingerprint = rule or model.rule, model.fingerprint
-        # Cached, a server's images would fill the disk.
-        self._predictor = Predictor(
-            model.classifier,
-            self.adapter,
-            settings,
-            device,
-            temperature=model.temperature,
-            cache=False,
-        )
-        self._monitor = DriftMonitor(model)
-        adapter = self._predictor.adapter
-        owner = [
-            self.fingerprint,
-            adapter.name,
-            adapter.revision,
-            adapter.settings.model_dump(mode="json"),
-        ]
-        self._store = None if state is None else StreamStore(state, owner)
+        self.model, self.limits, self.adapter = model, limits, adapt or NO_ADAPTER
+        self.fingerprints = {name: model.at_site(name).fingerprint for name in model.sites}
+        self.sites = {
+            name: ServedSite(
+                limited(model.at_site(name), min_confidence, max_novelty),
+                *(adapt, shares, settings, device),
+            )
+            for name in model.sites
+        }
+        owners = {name: self._owner(name) for name in self.sites}
+        self._store = None if state is None else StreamStore(state, owners)
         self._streams = self._store.read() if self._store else {}
 
     def close(self) -> None:
         if self._store:
             self._store.close()
 
+    def site(self, name: str | None = None) -> ServedSite:
+        if (site := self.sites.get(self.model.site if name is None else name)) is None:
+            hint = suggest(str(name), self.sites)
+            raise Refusal(404, f"The model has no site '{str(name)[:64]}'. {hint}")
+        return site
+
     @property
     def batch_size(self) -> int:
         """How many images of several requests are worth answering together."""
-        backbone = self._predictor.classifier.backbone
+        on_cpu = self.site().predictor.device.type == "cpu"
         # On a CPU, one image already fills a transformer's matrix products.
-        return 1 if backbone.mean.is_cpu and backbone.spec.layout == "tokens" else BATCH_SIZE
+        return 1 if on_cpu and self.model.network.backbone.spec.layout == "tokens" else BATCH_SIZE
 
-    def predict_together(self, requests: Sequence[np.ndarray]) -> list[Outputs]:
+    def predict_together(
+        self, requests: Sequence[np.ndarray], site: str | None = None
+    ) -> list[Answers]:
         """Answer several requests' images in shared batches, without adapting."""
-        whole = self._answer(np.concatenate(requests), adapt=False)
+        whole = self.site(site).answer(np.concatenate(requests), adapt=False)
         ends = np.cumsum([0, *map(len, requests)])
         return [whole.rows(slice(*span)) for span in pairwise(ends)]
 
-    def predict(self, pixels: np.ndarray, name: str | None = None) -> Outputs:
-        """Answer images. Without a stream nothing adapts, and a failure changes none."""
-        predictor = self._predictor
-        if name is None:
-            return self.predict_together([pixels])[0]
-        before = self._streams.get(name) or self._new_stream()
+    def predict(self, pixels: np.ndarray, name: str, site: str | None = None) -> Answers:
+        """Answer the next images of a stream. A request that fails changes no stream."""
+        served = self.site(site)
+        key, predictor = (served.name, name), served.predictor
+        dropped = None if key in self._streams else self._room()
+        before = self._streams.get(key, Stream())
         predictor.resume(before.state)
-        answers = self._answer(pixels, adapt=True)
-        answers.require_finite()
-        unadapted = predictor.classify(answers.features)  # type: ignore[arg-type]
+        answers = served.answer(pixels, adapt=True).require_finite()
         after = Stream(
             predictor.learnt(),
-            np.concatenate([before.readings, self._monitor.read(unadapted)])[-WINDOW:],
+            np.concatenate([before.readings, served.monitor.read(answers)])[-WINDOW:],
             before.images + len(pixels),
             predictor.adapter.decision(),
             time.time(),
@@ -101,51 +127,56 @@ class Streams:
                 "start the server with a larger --max-stream-mb.",
             )
         if self._store:  # before the answer, so that no answered image is ever forgotten
-            self._store.write(name, after)
-        self._streams[name] = after
+            self._store.write(key, after)
+        self._streams[key] = after
+        if dropped:
+            with suppress(Refusal):  # it stays for now, since this request has succeeded
+                self.reset(dropped[1], dropped[0])
         return answers
 
-    def reset(self, name: str) -> None:
+    def reset(self, name: str, site: str | None = None) -> None:
+        key = self.site(site).name, name
         if self._store:
-            self._store.delete(name)
-        self._streams.pop(name, None)
+            self._store.delete(key)
+        self._streams.pop(key, None)
 
-    def status(self, name: str) -> StreamStatus:
-        if (stream := self._streams.get(name)) is None:
+    def status(self, name: str, site: str | None = None) -> StreamStatus:
+        if (stream := self._streams.get(key := (self.site(site).name, name))) is None:
             raise Refusal(
                 404, f"There is no stream '{name}'. A stream begins with its first image."
             )
-        return self._describe(name, stream)
+        return self._describe(key, stream)
 
     def statuses(self) -> list[StreamStatus]:
         return [self._describe(*entry) for entry in sorted(self._streams.copy().items())]
 
-    def _answer(self, pixels: np.ndarray, adapt: bool) -> Outputs:
-        predictor, novelty = self._predictor, self._predictor.novelty
-        batches = (predictor.classifier.prepare(pixels[rows]) for rows in even_batches(len(pixels)))
-        parts = [predictor.step(x, adapt=adapt, features=True) for x in batches]
-        logits = torch.cat([part.logits for part in parts])
-        features = torch.cat([part.features for part in parts])  # type: ignore[misc]
-        scores = novelty(features) if novelty else None
-        return Outputs(logits, self.model.temperature, features, scores)
+    def _owner(self, site: str) -> list[Any]:
+        """Return all that a site's stored streams depend on."""
+        adapter = self.sites[site].predictor.adapter
+        settings = adapter.settings.model_dump(mode="json")
+        owner = [self.fingerprints[site], adapter.name, adapter.revision, settings]
+        first = next(name for name, x in self.fingerprints.items() if x == self.fingerprints[site])
+        return owner if site == first else [*owner, site]  # two sites may answer alike
 
-    def _describe(self, name: str, stream: Stream) -> StreamStatus:
+    def _describe(self, key: Key, stream: Stream) -> StreamStatus:
         return StreamStatus(
-            name=name,
+            name=key[1],
+            site=key[0],
             images=stream.images,
             bytes=stream.bytes,
             decision=stream.decision,
-            drift=self._monitor.drift(stream.readings),
+            drift=self.sites[key[0]].monitor.drift(stream.readings),
         )
 
-    def _new_stream(self) -> Stream:
-        if len(self._streams) >= self.limits.max_streams:
-            oldest = min(self._streams, key=lambda name: self._streams[name].used)
-            if time.time() - self._streams[oldest].used < IDLE_SECONDS:
-                raise Refusal(
-                    503,
-                    f"All {self.limits.max_streams} streams are in use. Free one with DELETE "
-                    "/streams/NAME, or start the server with a larger --max-streams.",
-                )
-            self.reset(oldest)
-        return Stream()
+    def _room(self) -> Key | None:
+        """Return the idle stream whose place a new one would take, unless there is room."""
+        if len(self._streams) < self.limits.max_streams:
+            return None
+        oldest = min(self._streams, key=lambda key: self._streams[key].used)
+        if time.time() - self._streams[oldest].used < IDLE_SECONDS:
+            raise Refusal(
+                503,
+                f"All {self.limits.max_streams} streams are in use. Free one with DELETE "
+                "/streams/NAME, or start the server with a larger --max-streams.",
+            )
+        return oldest

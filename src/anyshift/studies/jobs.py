@@ -35,7 +35,7 @@ from anyshift.studies.results import (
 from anyshift.studies.scoring import Scorer, Test
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.settings import DECODING
-from anyshift.training.source import Source
+from anyshift.training.source import TrainingData
 from anyshift.training.train import train
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,7 @@ def _train(
 def _with_split(source: ImageSet, settings: Mapping[str, Any]) -> tuple[ImageSet, ...]:
     """Return the source with its split marked, so that training draws none, and both parts."""
     numbered = source.replace(columns={**source.columns, "(row)": np.arange(len(source))})
-    parts = Source(numbered, source.decoding).split(source.decoding.size, settings)
+    parts = TrainingData(numbered, source.decoding).split(source.decoding.size, settings)
     training, held_out = (part.columns["(row)"].astype(int) for part in parts)
     splits = np.full(len(source), "test", dtype=object)  # which training leaves out
     splits[training], splits[held_out] = "train", "val"

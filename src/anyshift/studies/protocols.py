@@ -14,6 +14,7 @@ from anyshift.core.settings import flatten, validate
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.backbones.zoo import PRETRAINED, SCRATCH, create_backbone
 from anyshift.methods.learner import components
+from anyshift.model.migrations import UNKEYED_SETTINGS
 from anyshift.studies.images import file_digest
 from anyshift.studies.results import digest
 from anyshift.training.settings import TrainSettings, resolve
@@ -66,8 +67,8 @@ def training_protocol(settings: TrainSettings) -> Protocol:
     values["weights"] = weights_name(settings.weights)
     tables = {kind.name: kind.Settings.model_construct().model_dump(mode="json") for kind in kinds}
     at_default = _at_default(settings.to_dict(), TrainSettings().to_dict() | tables)
-    for key in at_default & {"bands", "frame_rate"}:
-        del values[key]  # the keys of stored studies were made without them
+    for key in at_default & UNKEYED_SETTINGS:
+        del values[key]
     revisions = {kind.name: kind.revision for kind in kinds}
     return Protocol({"settings": values, "revisions": revisions}, at_default)
 

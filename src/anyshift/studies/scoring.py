@@ -14,8 +14,9 @@ from anyshift.core.settings import merge
 from anyshift.data import ImageSet, concatenate
 from anyshift.evaluation.activations import branch_activations
 from anyshift.evaluation.metrics import score, true_labels
-from anyshift.model.model import Model, open_predictor
-from anyshift.model.predictor import NotFinite, Predictor
+from anyshift.model.model import Model
+from anyshift.model.predictor import Predictor
+from anyshift.model.site import NotFinite
 from anyshift.studies.images import ImageRef
 from anyshift.studies.plan import UNADAPTED, Pass
 from anyshift.studies.results import UNSCORED, OutcomesFile, Score, ScoresFile, pack
@@ -50,7 +51,7 @@ class Scorer:
         """Run tests that share an adapter into one file, which is named after what it holds."""
         first, previous = tests[0], None
         settings = merge(first.protocol["settings"])
-        predictor = open_predictor(self.model, first.adapter, settings, self.device)
+        predictor = Predictor(self.model, first.adapter, settings, self.device)
         file: ScoresFile | OutcomesFile = ScoresFile(scores={}, provenance=origin)
         if first.adapter_key:
             file = OutcomesFile(key=first.adapter_key, protocol=first.protocol, provenance=origin)
@@ -84,7 +85,7 @@ class Scorer:
             outputs = predictor.predict(
                 whole.subset(used), stream, feed.batch_size, survey=feed.survey
             )
-            answers[used] = outputs.labels
+            answers[used] = outputs.labels.numpy()
         return np.where(np.isin(np.arange(len(whole)), order), answers, -1)
 
     def score(self, predictor: Predictor, test: Test, images: ImageSet) -> Score:
@@ -95,7 +96,7 @@ class Scorer:
         found = score(images.subset(answers >= 0), self.model.classes, answers[answers >= 0])
         if found.unknown_classes:
             names = ", ".join(f"'{name}' ({n})" for name, n in found.unknown_classes.items())
-            log.warning(f"{images.name}: left out images of classes that the model lacks: {names}")
+            log.warning(f"{images.name}: classes that the model lacks count as errors: {names}")
         if (key := test.images[0].key) not in self.branches:
             self.branches[key] = branch_activations(self.model, images, self.device)
         return Score(protocol=test.protocol, branches=self.branches[key], **found.to_dict())

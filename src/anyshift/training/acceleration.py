@@ -27,7 +27,8 @@ def check_acceleration(settings: TrainSettings, learner: Learner) -> None:
         if asked and not kind.accelerates:
             raise UserError(f"{kind.name} needs plain float32 passes. Leave out {asked[0]}.")
     backbone = learner.backbone
-    if settings.precision == "int8" and not (backbone.frozen and backbone.spec.layout == "tokens"):
+    frozen = learner.method.network.frozen_encoders()
+    if settings.precision == "int8" and not (frozen and backbone.spec.layout == "tokens"):
         raise UserError("--precision int8 is for a frozen transformer, such as auto's default one.")
     device = backbone.mean.device
     if settings.precision == "mixed" and not _has_bfloat16(device):

@@ -13,29 +13,21 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from anyshift.core.errors import UserError
-from anyshift.core.files import read_json, read_text, write_json, write_text
+from anyshift.core.files import read_text, write_json, write_text
 from anyshift.core.settings import flatten
 from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.model.migrations import CANDIDATE_TENSORS, CANDIDATES
 from anyshift.model.model import Model, Run
 from anyshift.model.model_card import MODEL_CARD, read_model_card, write_model_card
-from anyshift.model.storage import (
-    CARD,
-    FORMAT,
-    MEMORY,
-    PLAN,
-    REFERENCE,
-    RUN_RECORD,
-    WEIGHTS,
-    check_format,
-)
+from anyshift.model.storage import CARD, FORMAT, MODEL_FILES, PLAN, RUN_RECORD, read_record
 from anyshift.training.settings import parse_settings
 
 log = logging.getLogger(__name__)
 
 CHECKPOINT, METRICS, EXAMPLES = "checkpoint.safetensors", "metrics.jsonl", "examples.png"
-LOCK, CANDIDATES, REPLACEMENT = ".lock", ".candidates", ".replacement"
+LOCK, REPLACEMENT = ".lock", ".replacement"
 # The card first: without it a half-cleared folder is never taken for a finished run.
-FILES = (CARD, WEIGHTS, REFERENCE, MEMORY, CHECKPOINT, METRICS, EXAMPLES, RUN_RECORD, PLAN)
+FILES = (*MODEL_FILES, CHECKPOINT, METRICS, EXAMPLES, RUN_RECORD, PLAN)
 
 _WAY_OUT = "Choose another --out, or replace it with --overwrite."
 
@@ -159,8 +151,14 @@ class RunFolder:
                 leftover.unlink()
         present = [file for file in FILES if self.has(file)]
         if present and not (record and name in present):
-            raise UserError(f"{self.path} already holds {present[0]} of another run. {_WAY_OUT}")
-        begun = self.has(CHECKPOINT) or any(self.path.glob(f"{CANDIDATES}/*/*.safetensors"))
+            resume = ""
+            if name == PLAN and RUN_RECORD in present:
+                method = read_record(self.path / RUN_RECORD)["settings"].get("method")
+                resume = f" If you mean that run, add --method {method}."
+            raise UserError(
+                f"{self.path} already holds {present[0]} of another run. {_WAY_OUT}{resume}"
+            )
+        begun = self.has(CHECKPOINT) or any(self.path.glob(CANDIDATE_TENSORS))
         if record and name in present and (begun or self.has(CARD)):
             if changes := self._differences(record, name):
                 kind = "a finished" if self.has(CARD) else "an unfinished"
@@ -175,9 +173,7 @@ class RunFolder:
 
     def _differences(self, asked: Record, name: str) -> list[str]:
         """Say how the stored run differs from the one that is asked for."""
-        check_format(self.path / name, stored := read_json(self.path / name))
-        if not all(isinstance(stored.get(part), dict) for part in ("settings", "data")):
-            raise UserError(f"{self.path / name}: damaged, as it lacks a part. {_WAY_OUT}")
+        stored = read_record(self.path / name)
         old, new = flatten(stored["settings"]), flatten(asked["settings"])
         if "method" in new:  # a setting that a later release added stood at its default
             old = flatten(parse_settings({"method": new["method"]}).to_dict()) | old

@@ -10,6 +10,7 @@ import numpy as np
 from anyshift.core.errors import UserError
 from anyshift.data import Decoding, ImageSet, load_images, split_validation
 from anyshift.data.manifest import from_record, to_record
+from anyshift.data.preselection import preselect
 from anyshift.data.sampling import balanced_rows
 from anyshift.data.sources import read_sources
 from anyshift.model.model import Model
@@ -20,7 +21,14 @@ class Split(NamedTuple):
     validation: ImageSet
 
 
-class Source:
+class Sample(NamedTuple):
+    """How many of a source's images are chosen before any is decoded."""
+
+    limit: int
+    seed: int
+
+
+class TrainingData:
     """Labelled data that is listed once, and decoded once at each size that is asked for.
 
     Near-duplicates and samples are found from pixels, so they could differ between sizes. With
@@ -28,11 +36,19 @@ class Source:
     """
 
     def __init__(
-        self, data: Any, decoding: Decoding, strict: bool = False, split_size: int | None = None
+        self,
+        data: Any,
+        decoding: Decoding,
+        strict: bool = False,
+        split_size: int | None = None,
+        sample: Sample | None = None,
     ) -> None:
         self.decoding, self.strict, self.split_size = decoding, strict, split_size
         self.paths = source_paths(data)
-        self._parts = list(read_sources(data, None))
+        self._parts, self.sample = list(read_sources(data, None)), sample
+        self.available = 0  # with a sample, the training images that it was chosen from
+        if sample:
+            self._parts, self.available = preselect(self._parts, decoding, *sample, by_class=True)
         self._images: dict[int, ImageSet] = {}
         self._splits: dict[tuple[int, float, int], tuple[ImageSet, ImageSet]] = {}
 
@@ -68,7 +84,14 @@ class Source:
             "validation_images": len(split.validation),
             "validation_fingerprint": split.validation.fingerprint,
             "skipped": len(images.skipped),
-        } | ({"split_size": self.split_size} if self.split_size else {})
+        } | {key: value for key in ("split_size", "sample") if (value := getattr(self, key))}
+
+    @classmethod
+    def as_recorded(cls, data: Any, model: Model) -> "TrainingData":
+        """Read `data` as the model's own source was read."""
+        record = model.record.get("data", {})
+        sample = Sample(*record["sample"]) if record.get("sample") else None
+        return cls(data, model.decoding, split_size=record.get("split_size"), sample=sample)
 
     def _at(self, size: int, part: ImageSet) -> ImageSet:
         images = self.images(size)
@@ -94,13 +117,13 @@ def require_classes(images: ImageSet) -> None:
         )
 
 
-def source_of(model: Model, size: int) -> Source | None:
+def source_of(model: Model, size: int) -> TrainingData | None:
     """Return what now lies where the model's source was, if it can be read at `size`."""
-    record = model.info.get("data", {})
+    record = model.record.get("data", {})
     if not source_paths(paths := [from_record(entry) for entry in record.get("sources", [])]):
         return None
     try:
-        source = Source(paths, model.decoding, split_size=record.get("split_size"))
+        source = TrainingData.as_recorded(paths, model)
         source.images(size)
     except UserError:
         return None
@@ -109,14 +132,11 @@ def source_of(model: Model, size: int) -> Source | None:
 
 def training_split(model: Model, data: Any = None) -> Split | None:
     """Return the model's split of `data`, or else of its own source, unless the images differ."""
-    record, size = model.info.get("data", {}), model.decoding.size
-    if data is None:
-        source = source_of(model, size)
-    else:
-        source = Source(data, model.decoding, split_size=record.get("split_size"))
+    record, size = model.record.get("data", {}), model.decoding.size
+    source = source_of(model, size) if data is None else TrainingData.as_recorded(data, model)
     if source is None or source.images(size).fingerprint != record.get("fingerprint"):
         return None
-    if "wrapped" in model.info:  # it was given only held-out images
+    if "wrapped" in model.record:  # it was given only held-out images
         return Split(source.images(size).subset([]), source.images(size))
-    split = source.split(size, model.info["settings"])
+    split = source.split(size, model.record["settings"])
     return split if split.validation.fingerprint == record["validation_fingerprint"] else None

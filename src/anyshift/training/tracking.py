@@ -9,7 +9,7 @@ from anyshift.core.errors import UserError, import_extra
 from anyshift.core.settings import flatten
 from anyshift.model.model import Model
 from anyshift.model.model_card import MODEL_CARD
-from anyshift.model.storage import CARD, MEMORY, REFERENCE, WEIGHTS
+from anyshift.model.storage import MODEL_FILES
 from anyshift.training.run_folder import METRICS, RunFolder
 
 log = logging.getLogger(__name__)
@@ -40,8 +40,10 @@ def _log(mlflow: Any, model: Model, folder: RunFolder) -> None:
     for line in folder.read_metrics() if folder.has(METRICS) else ():
         mlflow.log_metrics(flatten(line), step=line["epoch"])
     # These are the scores of the epoch that was kept, which need not be the last.
-    mlflow.log_metrics(flatten({"model": info["validation"] or {}}))
-    for name in filter(folder.has, (WEIGHTS, REFERENCE, MEMORY, MODEL_CARD, CARD)):
+    if score := model.active_site.history.validation:
+        figures = score.model_dump(exclude={"basis", "images"}, exclude_none=True)
+        mlflow.log_metrics(flatten({"model": figures}))
+    for name in filter(folder.has, (MODEL_CARD, *reversed(MODEL_FILES))):
         mlflow.log_artifact(folder.path / name, "model")
 
 

@@ -15,12 +15,12 @@ from torch import nn
 
 from anyshift.adapters import ADAPTERS
 from anyshift.core.errors import UserError
-from anyshift.core.files import read_json
 from anyshift.core.progress import duration
 from anyshift.core.seeds import derive_seed
-from anyshift.core.settings import flatten, merge, read_toml
+from anyshift.core.settings import merge, read_toml
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order
+from anyshift.data.splitting import fold_numbers
 from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.backbones.recalibrate import recalibrate_norms
@@ -34,12 +34,15 @@ from anyshift.encoders.backbones.zoo import (
 )
 from anyshift.encoders.devices import memory_errors, pick_device, place
 from anyshift.encoders.embed import even_batches
+from anyshift.heads.fitting import FOLDS
 from anyshift.methods.base import Task, replaying
 from anyshift.methods.learner import Learner, components
 from anyshift.methods.probe import LinearProbe
-from anyshift.model.memory import Memory, image_ids
-from anyshift.model.model import Model, load
-from anyshift.model.storage import RUN_RECORD
+from anyshift.model import migrations
+from anyshift.model.history import Score
+from anyshift.model.model import Model, load, new_model, with_site
+from anyshift.model.rows import Learnt
+from anyshift.model.storage import RUN_RECORD, read_record
 from anyshift.training.acceleration import check_acceleration
 from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance
@@ -48,7 +51,7 @@ from anyshift.training.feed import Feed, known_groups
 from anyshift.training.loop import Loop
 from anyshift.training.run_folder import CHECKPOINT, EXAMPLES, RunFolder
 from anyshift.training.settings import TrainSettings, parse_settings, resolve
-from anyshift.training.source import Source, require_classes
+from anyshift.training.source import TrainingData, require_classes
 from anyshift.training.team import Team, join
 from anyshift.training.tensorboard import tensorboard_logger
 
@@ -76,7 +79,7 @@ def train(
     module = values.pop("backbone") if isinstance(values.get("backbone"), nn.Module) else None
     asked = _read_settings(config, values)
     size = describe(asked.backbone if module is None else module, asked.size).size
-    source = Source(data, asked.decoding(size), strict)
+    source = TrainingData(data, asked.decoding(size), strict)
     options = Options(pick_device(device), overwrite, checkpoint_seconds, tensorboard)
     fit(source, RunFolder(out), asked, options, module)
     return load(out, backbone=module)
@@ -92,7 +95,7 @@ class Options(NamedTuple):
 
 
 def fit(
-    source: Source,
+    source: TrainingData,
     out: RunFolder,
     asked: TrainSettings,
     options: Options,
@@ -115,7 +118,10 @@ def fit(
             raise UserError(
                 f"{team.size} processes need batches of at least {2 * team.size} images."
             )
-        asked = asked if options.overwrite else _as_first_released(asked, out)
+        if out.has(RUN_RECORD) and not options.overwrite:
+            stored = read_record(out.path / RUN_RECORD)
+            tables = migrations.resumed_components(asked.components, stored)
+            asked = asked.model_copy(update={"components": tables})
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
         check_acceleration(resolved, learner)
@@ -144,17 +150,6 @@ def _read_settings(config: str | PathLike[str] | None, given: dict[str, Any]) ->
         if config is None:
             raise
         raise UserError(f"In {config} or the settings given with it: {error}") from None
-
-
-def _as_first_released(asked: TrainSettings, out: RunFolder) -> TrainSettings:
-    """Let a command find its run again, if that re-weighted IAI as the first release always did."""
-    iai = asked.components.get("iai")
-    if iai and iai["reweight"] is None and out.has(RUN_RECORD):
-        stored = read_json(out.path / RUN_RECORD)
-        if isinstance(stored, dict) and flatten(stored).get("settings.iai.reweight"):
-            tables = asked.components | {"iai": iai | {"reweight": True}}
-            return asked.model_copy(update={"components": tables})
-    return asked
 
 
 def _new_backbone(settings: TrainSettings, module: nn.Module | None, draw: int) -> Backbone:
@@ -199,6 +194,7 @@ def _new_learner(
         keep_colour=settings.keep_colour,
         keep_orientation=settings.keep_orientation,
         names=images.classes,
+        folds=lambda: torch.from_numpy(fold_numbers(images, FOLDS)),
     )
     torch.manual_seed(derive_seed(settings.seed, "learner"))
     return Learner(settings.method, backbone, task, settings.components)
@@ -250,17 +246,21 @@ def _announce(
 def _finish(loop: Loop, record: dict[str, Any], out: Path) -> None:
     state, method, images = loop.state, loop.learner.method, loop.feed.images
     scores = state.lines[state.best_epoch - 1]["validation"]
-    adapter = method.adapter
-    if reason := ADAPTERS[adapter].needs.unmet(loop.learner.backbone):
-        log.warning(f"{adapter} {reason}, so this model predicts without an adapter by default.")
-        adapter = "none"
-    result: dict[str, Any] = {"epoch": state.best_epoch, "validation": scores}
-    result["seconds"] = round(state.seconds, 1)
-    result["class_counts"] = class_counts(images)
-    model = Model(method.network, images.classes, images.decoding, adapter, record | result)
+    unfit = ADAPTERS[method.adapter].needs.unmet(loop.learner.backbone)
+    result = {"epoch": state.best_epoch, "seconds": round(state.seconds, 1)}
+    model = new_model(
+        method.network,
+        images.classes,
+        images.decoding,
+        adapter="none" if unfit else method.adapter,
+        record=record | result | {"class_counts": class_counts(images)},
+        trained_on=Learnt.of(images),
+    )
     write_examples(method, images, loop.folder.path / EXAMPLES)
     model = calibrated(model, loop.validation)
-    model.classifier.memory = Memory(trained_on=torch.from_numpy(image_ids(images)))
+    if scores:
+        score = Score(basis="held-out", images=len(loop.validation), **scores)
+        model = with_site(model, model.active_site.with_history(validation=score))
     model.save(loop.folder.path)
     (loop.folder.path / CHECKPOINT).unlink(missing_ok=True)
     accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""
@@ -268,3 +268,8 @@ def _finish(loop: Loop, record: dict[str, Any], out: Path) -> None:
     classes, count = len(np.unique(loop.validation.labels)), len(loop.validation)
     if scores and (warning := at_chance(scores, classes, count, state.step, loop.settings)):
         log.warning(warning)
+    if len(domains := set(images.columns.get("domain", ())) - {""}) > 1:
+        log.info(
+            f"That score mixes the source's {len(domains)} domains, and so flatters a new site. To "
+            "score this method on a domain that it did not train on, run `anyshift study compare`."
+        )

@@ -5,8 +5,9 @@ import torch
 from anyshift.core.seeds import derive_seed
 from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import Classifier
-from anyshift.encoders.embed import Transform, embed, head_logits
+from anyshift.encoders.embed import Embedder, Transform
 from anyshift.evaluation.metrics import summarise
+from anyshift.heads.head import Head
 from anyshift.training.settings import TrainSettings
 from anyshift.transforms.augment import perturb
 
@@ -18,13 +19,13 @@ def validate_classifier(
 
     def score(transform: Transform | None) -> dict[str, float]:
         size = settings.batch_size
-        features = embed(classifier, images, batch_size=size, transform=transform, quiet=True)
-        return summarise(head_logits(classifier, features), images.labels)
+        features = Embedder(classifier)(images, size, transform=transform, quiet=True)
+        return summarise(Head.of(classifier.head)(features), images.labels)
 
     scores = score(None)
     if settings.select == "augmented":
         generator = torch.Generator().manual_seed(derive_seed(settings.seed, "validation"))
-        harsh = score(lambda x, _: perturb(x, generator, keep_colour=settings.keep_colour))
+        harsh = score(lambda x: perturb(x, generator, keep_colour=settings.keep_colour))
         scores |= {f"augmented_{key}": value for key, value in harsh.items() if key != "loss"}
     return scores
 

@@ -1,5 +1,6 @@
 """What a method leaves behind: `features(x)` and one linear `head`."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -8,8 +9,6 @@ from torch import Tensor, nn
 
 from anyshift.core.registry import Registry
 from anyshift.encoders.backbones.base import Backbone
-from anyshift.model.memory import Memory
-from anyshift.model.reference import Reference
 from anyshift.transforms.transfer import send
 
 ARCHITECTURES: Registry[type["Classifier"]] = Registry(
@@ -26,10 +25,6 @@ class Classifier(nn.Module):
     """
 
     name: ClassVar[str] = "linear"
-    # True if the features come from frozen encoders alone, so that they can be cached by image.
-    frozen_features: ClassVar[bool] = False
-    reference: Reference | None = None  # held-out source images; older models have none
-    memory = Memory()
 
     def __init__(
         self, backbone: Backbone, classes: int, width: int | None = None, **options: Any
@@ -46,9 +41,16 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.features(x))
 
-    def head_matrix(self) -> Tensor:
-        """Return a copy of the head as one `(class, width + 1)` matrix, with the bias last."""
-        return torch.cat([self.head.weight, self.head.bias[:, None]], dim=1).detach()
+    def frozen_encoders(self) -> list[Backbone]:
+        """Return the frozen encoders from which `join` makes all features, if there are such.
+
+        Their features depend on nothing but the image, so they are cached.
+        """
+        return []
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Return what the head reads, given the features of each of the `frozen_encoders`."""
+        raise NotImplementedError
 
     def prepare(self, pixels: np.ndarray) -> Tensor:
         """uint8 `(batch, size, size, 3)` as this classifier's input, on its device."""

@@ -21,7 +21,6 @@ class Concatenated(Classifier):
     """
 
     name = "concatenated"
-    frozen_features = True
 
     def __init__(
         self,
@@ -43,9 +42,17 @@ class Concatenated(Classifier):
         for encoder in (backbone, *rest):
             encoder.freeze_all()
 
+    def frozen_encoders(self) -> list[Backbone]:
+        return [self.backbone, *self.others]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return join_units(parts, self.options["gains"])
+
     def features(self, x: Tensor) -> Tensor:
-        # Rounding restores the exact pixels, so each encoder finds what it cached on its own.
-        images = (self.backbone.denormalize(x) * 255).round() / 255
-        parts = [self.backbone(x), *(other(other.normalize(images)) for other in self.others)]
-        gains = self.options["gains"]
-        return torch.cat([g * F.normalize(z) for g, z in zip(gains, parts, strict=True)], 1)
+        images = self.backbone.denormalize(x)
+        return self.join([self.backbone(x), *(e(e.normalize(images)) for e in self.others)])
+
+
+def join_units(parts: Sequence[Tensor], gains: Sequence[float]) -> Tensor:
+    """Set the directions of several encoders' features side by side, each times its gain."""
+    return torch.cat([gain * F.normalize(z) for gain, z in zip(gains, parts, strict=True)], 1)

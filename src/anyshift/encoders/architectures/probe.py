@@ -1,3 +1,5 @@
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -10,11 +12,16 @@ class Probe(Classifier):
     """A linear head on the direction of a frozen encoder's features."""
 
     name = "probe"
-    frozen_features = True
 
     def __init__(self, backbone: Backbone, classes: int) -> None:
         super().__init__(backbone, classes)
         backbone.freeze_all()
 
+    def frozen_encoders(self) -> list[Backbone]:
+        return [self.backbone]
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return F.normalize(parts[0], dim=1)
+
     def features(self, x: Tensor) -> Tensor:
-        return F.normalize(self.backbone(x), dim=1)
+        return self.join([self.backbone(x)])

@@ -77,7 +77,6 @@ class Backbone(nn.Module):
 
     mean: Tensor
     std: Tensor
-    frozen = False  # true after `freeze_all`
 
     def __init__(self, spec: BackboneSpec, parts: Sequence[Stage]) -> None:
         super().__init__()
@@ -96,15 +95,7 @@ class Backbone(nn.Module):
         self.positions = taps[-1][0].numel() // self.channels[-1]  # that the pool reads
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.encode(x)
-
-    def encode(self, x: Tensor) -> Tensor:
-        """Return the pooled features of normalised images."""
         return self.upper(self.lower(x, 0), 0)
-
-    def in_int8(self, x: Tensor) -> bool:
-        """Return whether a predictor is to encode such inputs in 8 bits. `forward` never does."""
-        return self.spec.int8 and self.frozen and x.is_cpu
 
     def lower(self, x: Tensor, stages: int) -> Tensor:
         """Return the output of the stem and the first `stages` stages."""
@@ -141,7 +132,6 @@ class Backbone(nn.Module):
                 part.requires_grad_(False).eval()
 
     def freeze_all(self) -> None:
-        self.frozen = True
         for part in [self.stem, *self.stages, self.pool]:
             part.frozen = True  # type: ignore[assignment]
             part.requires_grad_(False).eval()

@@ -1,0 +1,75 @@
+"""Making the default model of a fitted head, with the scores that were measured of it."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from anyshift.auto.constants import PLANNER
+from anyshift.auto.frozen import Fit
+from anyshift.data import ImageSet
+from anyshift.data.sampling import random_order, subsample
+from anyshift.encoders.architectures.concatenated import Concatenated
+from anyshift.encoders.architectures.probe import Probe
+from anyshift.encoders.embed import Embedder
+from anyshift.evaluation.metrics import summarise
+from anyshift.heads.fitting import out_of_fold
+from anyshift.heads.temperature import fit_temperature
+from anyshift.model.history import History, Score
+from anyshift.model.model import Model, new_model, with_site
+from anyshift.model.rows import MOST_SOURCE_ROWS, Learnt, Rows
+
+
+def scored_model(fit: Fit, images: ImageSet, validation: ImageSet, device: torch.device) -> Model:
+    """Return the model of a fit to `images`, calibrated and scored on images that it did not see.
+
+    Those are the `validation` images if there are any, and else the folds of cross-validation.
+    """
+    classes, (first, *others) = len(images.classes), fit.encoders
+    with torch.random.fork_rng(devices=[]):
+        classifier = (
+            Concatenated(first, classes, others, fit.gains) if others else Probe(first, classes)
+        )
+    head, logits, labels = fit.solve(fit.features, fit.labels), fit.held_out, fit.labels
+    if len(validation):
+        logits = head(Embedder(classifier, device)(validation))
+        labels = torch.tensor(validation.labels)
+    scale = 1 / fit_temperature(logits, labels)
+    classifier.head.load_state_dict(vars(head.scaled(scale)))
+    history = History(
+        validation=_score(logits * scale, labels, held_out=bool(len(validation))),
+        left_out=_left_out(fit, images, scale),
+    )
+    model = new_model(
+        classifier.eval(), images.classes, images.decoding, trained_on=Learnt.of(images)
+    )
+    rows = subsample(random_order(len(images), "reference"), MOST_SOURCE_ROWS)
+    site = dataclasses.replace(
+        model.active_site,
+        source=Rows.of(images, fit.features, fit.labels)[rows],
+        source_logits=fit.held_out[rows] * scale,
+        history=history,
+    )
+    return with_site(model, site)
+
+
+def _left_out(fit: Fit, images: ImageSet, scale: float) -> dict[str, Score]:
+    """Score each domain of the source with a head that was fitted to the others."""
+    domains = images.columns.get("domain", np.full(len(images), ""))
+    names, numbers = np.unique(domains, return_inverse=True)
+    if len(names[names != ""]) < 2:
+        return {}
+    folds = torch.from_numpy(numbers % PLANNER.domain_folds)
+    logits = scale * out_of_fold(fit.features, fit.labels, len(images.classes), fit.solve, folds)
+    return {
+        name: _score(logits[domains == name], fit.labels[domains == name], held_out=True)
+        for name in names[names != ""].tolist()
+    }
+
+
+def _score(logits: Tensor, labels: Tensor, *, held_out: bool) -> Score:
+    figures = summarise(logits, labels.numpy())
+    return Score(
+        basis="held-out" if held_out else "cross-validation", images=len(labels), **figures
+    )

@@ -60,17 +60,18 @@ def read_tensors(
 ) -> tuple[dict[str, Tensor], dict[str, str]]:
     """Return a file's tensors and its metadata, unless its checksum shows it to be damaged.
 
-    The tensors are copies, so the file can be replaced. With `into`, they are that module's.
+    The tensors are copies, so the file can be replaced. With `into`, they are that module's,
+    apart from any that have a slash in their name.
     """
     try:
         with safe_open(path, "pt") as file:
             keys, metadata = file.keys(), file.metadata() or {}
             tensors = {key: file.get_tensor(key) for key in keys}
-            if into is None:
-                tensors = {key: tensor.clone() for key, tensor in tensors.items()}
-            else:
-                into.load_state_dict(tensors)
-                tensors = into.state_dict(keep_vars=True)
+            own = {key: tensors.pop(key) for key in keys if into is not None and "/" not in key}
+            tensors = {key: tensor.clone() for key, tensor in tensors.items()}
+            if into is not None:
+                into.load_state_dict(own)
+                tensors |= into.state_dict(keep_vars=True)
     except (SafetensorError, OSError) as error:
         raise UserError(f"{path}: missing or damaged ({error}).") from error
     if CHECKSUM in metadata and metadata[CHECKSUM] != tensors_digest(tensors):

@@ -61,7 +61,7 @@ def _basis(info: Mapping[str, Any]) -> dict[str, Any]:
 def upgrade_tensors(
     site: str, network: Classifier, reference: Tensors, memory: Tensors
 ) -> tuple[Tensors, Tensors, Tensors]:
-    """Return the tensors of today's sites, reference and memory files, from the latter two."""
+    """Return the sites' tensors, and today's reference and memory, from the older two files."""
     head, own = Head.of(network.head), f"sites/{site}"
     sites = {f"{own}/head/weight": head.weight, f"{own}/head/bias": head.bias}
     if "trained_on" in memory:

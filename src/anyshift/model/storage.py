@@ -3,8 +3,7 @@
 | File | Holds |
 |---|---|
 | `model.json` | the architecture, the training record, and each site's settings and history |
-| `model.safetensors` | the network as it was trained |
-| `sites.safetensors` | each site's head and changed tensors, and the ids of the learnt images |
+| `model.safetensors` | the network as trained, each site's own tensors, and the learnt ids |
 | `reference.safetensors` | the source's remembered rows, which the sites share; optional |
 | `memory.safetensors` | each site's remembered field rows; optional |
 """
@@ -38,9 +37,9 @@ if TYPE_CHECKING:
     from anyshift.model.model import Model
 
 FORMAT = 2
-CARD, WEIGHTS, SITES = "model.json", "model.safetensors", "sites.safetensors"
+CARD, WEIGHTS = "model.json", "model.safetensors"
 REFERENCE, MEMORY = "reference.safetensors", "memory.safetensors"
-MODEL_FILES = (CARD, WEIGHTS, SITES, REFERENCE, MEMORY)
+MODEL_FILES = (CARD, WEIGHTS, REFERENCE, MEMORY)
 RUN_RECORD = "run.json"  # written when training starts; the card is written when it ends
 PLAN = "plan.json"  # likewise, by the default method
 
@@ -92,8 +91,7 @@ def write_model(folder: Path, model: "Model") -> None:
         batch_norm_eps={name: layer.eps for name, layer in batch_norms(network).items()},
         info=dict(model.record),
     )
-    write_tensors(folder / WEIGHTS, network.state_dict(keep_vars=True))
-    for name, tensors in _site_files(model).items():
+    for name, tensors in _files(model).items():
         if tensors:
             write_tensors(folder / name, tensors)
         else:
@@ -101,14 +99,15 @@ def write_model(folder: Path, model: "Model") -> None:
     write_json(folder / CARD, card.model_dump(mode="json"))
 
 
-def _site_files(model: "Model") -> dict[str, Tensors]:
-    files = {SITES: _under("trained_on", vars(model.trained_on)), REFERENCE: {}, MEMORY: {}}
+def _files(model: "Model") -> dict[str, Tensors]:
+    files = {WEIGHTS: model.network.state_dict(keep_vars=True), REFERENCE: {}, MEMORY: {}}
+    files[WEIGHTS] |= _under("trained_on", vars(model.trained_on))
     for name, site in model.sites.items():
-        files[SITES] |= _under(f"sites/{name}/learnt", vars(site.learnt))
-        files[SITES] |= _under(f"sites/{name}/overrides", site.overrides)
+        files[WEIGHTS] |= _under(f"sites/{name}/learnt", vars(site.learnt))
+        files[WEIGHTS] |= _under(f"sites/{name}/overrides", site.overrides)
         for part, head in {"head": site.head, "prior": site.prior}.items():
             if head and name != SOURCE:  # that site's head is the network's own
-                files[SITES] |= _under(f"sites/{name}/{part}", vars(head))
+                files[WEIGHTS] |= _under(f"sites/{name}/{part}", vars(head))
         if len(site.field):
             files[MEMORY] |= _under(name, vars(site.field))
         if len(site.source):
@@ -121,17 +120,17 @@ def _site_files(model: "Model") -> dict[str, Tensors]:
 def read_model(folder: Path, module: nn.Module | None) -> dict[str, Any]:
     """Return the fields of a saved `Model`. `module` supplies the code of a user's own network."""
     card = read_card(folder)
-    network = _read_network(folder, card, module)
+    network, tensors = _read_network(folder, card, module)
     files = {name: _read_optional(folder / name) for name in (REFERENCE, MEMORY)}
     if card.format < FORMAT:
         upgraded = migrations.upgrade_tensors(card.site, network, files[REFERENCE], files[MEMORY])
-        files = dict(zip((SITES, REFERENCE, MEMORY), upgraded, strict=True))
+        files = dict(zip((WEIGHTS, REFERENCE, MEMORY), upgraded, strict=True))
     else:
-        files[SITES] = read_tensors(folder / SITES)[0]
+        files[WEIGHTS] = tensors
     try:
         sites = {name: _site(folder, name, x, network, files) for name, x in card.sites.items()}
     except TypeError as error:  # a part lacks one of its tensors
-        raise _foreign(folder / SITES) from error
+        raise _foreign(folder / WEIGHTS) from error
     return {
         "network": network,
         "decoding": card.decoding,
@@ -139,7 +138,7 @@ def read_model(folder: Path, module: nn.Module | None) -> dict[str, Any]:
         "site": card.site,
         "adapter": card.adapter,
         "record": card.info,
-        "trained_on": Learnt(**_part("trained_on", files[SITES])),
+        "trained_on": Learnt(**_part("trained_on", files[WEIGHTS])),
     }
 
 
@@ -176,18 +175,19 @@ def check_format(path: Path, content: Any) -> None:
         raise UserError(f"{path}: format {version} is newer than this anyshift. Upgrade anyshift.")
 
 
-def _read_network(folder: Path, card: Card, module: nn.Module | None) -> Classifier:
+def _read_network(folder: Path, card: Card, module: nn.Module | None) -> tuple[Classifier, Tensors]:
+    """Return the network, and all tensors of its file."""
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), _Uninitialised():
         backbone = rebuild_backbone(card.backbone, module)
         network = ARCHITECTURES[card.architecture](backbone, card.outputs, **card.options)
     try:
-        read_tensors(folder / WEIGHTS, into=network)
+        tensors = read_tensors(folder / WEIGHTS, into=network)[0]
         for name, layer in batch_norms(network).items():
             layer.eps = card.batch_norm_eps[name]
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{folder / WEIGHTS}: does not match {CARD}. {cause}") from error
-    return network.eval()
+    return network.eval(), tensors
 
 
 class _Uninitialised(TorchFunctionMode):
@@ -202,12 +202,12 @@ class _Uninitialised(TorchFunctionMode):
 def _site(
     folder: Path, name: str, card: SiteCard, network: Classifier, files: Mapping[str, Tensors]
 ) -> Site:
-    own, state = _part(f"sites/{name}", files[SITES]), network.state_dict()
+    own, state = _part(f"sites/{name}", files[WEIGHTS]), network.state_dict()
     head = Head.of(network.head) if name == SOURCE else Head(**_part("head", own))
     overrides, prior = _part("overrides", own), _part("prior", own)
     fitting = all(key in state and x.shape == state[key].shape for key, x in overrides.items())
     if not fitting or head.weight.shape != (len(card.classes), network.head.in_features):
-        raise _foreign(folder / (WEIGHTS if name == SOURCE else SITES))
+        raise _foreign(folder / WEIGHTS)
     return Site(
         head=head,
         source=_rows(folder / REFERENCE, {} if overrides else files[REFERENCE], head),

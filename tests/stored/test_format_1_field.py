@@ -186,3 +186,9 @@ def test_a_stored_stream_goes_on_where_its_server_stopped(expected, tmp_path):
     assert found["images"] == expected["stream"]["images"] == 60
     known = probabilities(expected["stream"]["predictions"])
     assert probabilities(found["predictions"]) == pytest.approx(known, abs=ROUNDING)
+
+
+def test_a_guarantee_that_was_proven_in_int8_is_not_exported_until_it_is_proven_again(expected):
+    with pytest.raises(anyshift.UserError, match="Run `anyshift calibrate` again"):
+        anyshift.export("updated-max-error", "model.onnx")
+    assert not Path("model.onnx").exists()

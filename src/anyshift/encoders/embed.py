@@ -62,7 +62,8 @@ class Embedder:
 
     def of_rows(self, images: ImageSet, rows: np.ndarray) -> Tensor:
         """Return the features of one batch of a set."""
-        if self.cache and self.encoders:
+        # A lone image is typically a camera's frame, which would only fill the disk.
+        if self.cache and self.encoders and len(images) > 1:
             return self.classifier.join([x.cached(images, rows) for x in self.encoders])
         return self.of_pixels(images.pixels(rows))
 

@@ -16,7 +16,7 @@ from torch import nn
 
 from anyshift.core.errors import UserError, suggest
 from anyshift.data import Decoding, ImageSet, load_images
-from anyshift.data.readers.memory import is_one_image, pandas_index
+from anyshift.data.readers.memory import pandas_index
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.encoders.sharing import with_tensors
@@ -175,7 +175,7 @@ class Model:
         >>> frame["label"] = model.predict(frame.path).to_pandas().label
         """
         adapter, limits = (adapt, shares, adapter_settings), (min_confidence, max_novelty)
-        with self._ready(images, site, adapter, device, limits) as predictor:
+        with self._ready(site, adapter, device, limits) as predictor:
             inputs = read_inputs(predictor.model, images, strict)
             answers = predictor.predict(inputs, None, batch_size, seed=seed, novelty=details)
             if decision := predictor.adapter.decision():
@@ -221,7 +221,7 @@ class Model:
         >>> model.predict_proba(["a.jpg", "b.jpg"])[:, model.classes.index("cat")]
         array([0.97, 0.02], dtype=float32)
         """
-        with self._ready(images, site, (adapt, shares, adapter_settings), device) as predictor:
+        with self._ready(site, (adapt, shares, adapter_settings), device) as predictor:
             inputs = read_inputs(predictor.model, images, strict)
             answers = predictor.predict(inputs, None, batch_size, seed=seed)
         return in_input_order(inputs, answers.probabilities.numpy())
@@ -280,19 +280,16 @@ class Model:
     @contextmanager
     def _ready(
         self,
-        images: Sequence[Any],
         site: str | None,
         adapter: tuple[str | None, Shares, AdapterSettings],
         device: str,
         limits: tuple[float | None, float | None] = (None, None),
     ) -> Iterator[Predictor]:
         """Lend the cached predictor, or a new one if it does not fit or another thread has it."""
-        # A lone picture in memory is typically a camera's frame, which would only fill the disk.
-        cache = not (len(images) == 1 and is_one_image(images[0]))
         versions = weights_version(self.network), weights_version(self.classifier.head)
-        key = json.dumps([site, adapter, limits, device, cache, versions], default=str)
+        key = json.dumps([site, adapter, limits, device, versions], default=str)
         predictor = self._idle.pop(key, None) or open_predictor(
-            limited(self.at_site(site), *limits), *adapter, device, cache=cache
+            limited(self.at_site(site), *limits), *adapter, device
         )
         yield predictor
         self._idle.clear()
@@ -301,7 +298,7 @@ class Model:
     def _embed(
         self, images: Sequence[Any], site: str | None, batch_size: int, device: str, strict: bool
     ) -> tuple[ImageSet, np.ndarray]:
-        with self._ready(images, site, (None, None, None), device) as predictor:
+        with self._ready(site, (None, None, None), device) as predictor:
             inputs = read_inputs(predictor.model, images, strict)
             return inputs, in_input_order(inputs, predictor.embed(inputs, batch_size).numpy())
 

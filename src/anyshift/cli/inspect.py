@@ -46,7 +46,8 @@ def _print_counts(result: "Inspection") -> None:
     if result.unlabelled:
         echo(f"Unlabelled: {result.unlabelled}")
     if result.groups:
-        echo(f"Groups: {result.groups}")
+        basis = f", going by {' and '.join(result.grouped_by)}" if result.grouped_by else ""
+        echo(f"Groups: {result.groups}{basis}")
     if result.imbalance:
         echo(f"Imbalance: {result.imbalance:.1f} to 1")
     if result.sizes:

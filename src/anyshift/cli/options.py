@@ -79,6 +79,12 @@ Command = Callable[..., None]
 _MANIFEST_FLAGS = {
     "path_column": ("--path-column", "NAME", "The label file's column of images."),
     "label_column": ("--label-column", "NAME", "The label file's column of true labels."),
+    "group_column": (
+        "--group-column",
+        "NAME",
+        "The column of patients or lots; none to infer none.",
+    ),
+    "domain_column": ("--domain-column", "NAME", "The column of sites; none to infer none."),
     "images_folder": ("--images", "DIR", "The folder of the images that the label file lists."),
     "encoding": ("--encoding", "NAME", "The label file's encoding, such as cp1251 or cp932."),
 }

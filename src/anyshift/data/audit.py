@@ -11,6 +11,7 @@ from anyshift.core.settings import validate
 from anyshift.core.tables import Tabular
 from anyshift.data.decoding import Decoding
 from anyshift.data.duplicates import find_duplicates
+from anyshift.data.groups import divisible, inferred_relations, join, stated_groups
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
 from anyshift.data.loading import load_parts
 from anyshift.data.names import natural
@@ -44,13 +45,16 @@ class Inspection(Tabular):
     splits: dict[str, int]
     domains: dict[str, int]
     groups: int
+    """The number of groups, stated or inferred. Those that share an image count as one."""
+    grouped_by: list[str]
+    """What groups were inferred from."""
     duplicates: list[Copies]
     conflicts: list[Copies]
     """Duplicates under more than one label."""
     leaks: list[Copies]
     """Duplicates in more than one split or source."""
     leaked_groups: list[str]
-    """Values of `group` in more than one split or source."""
+    """The groups in more than one split or source."""
 
     def to_dict(self) -> dict[str, Any]:
         skipped = [{"path": skip.path, "cause": skip.cause} for skip in self.skipped]
@@ -86,16 +90,20 @@ def inspect(source: Any, *, strict: bool = False, bands: Any = None) -> Inspecti
     decoding = validate(Decoding, {"size": _SIZE, "bands": bands})
     parts = load_parts(source, decoding, "all", None, strict)
     images = concatenate(parts)
-    splits, domains, groups = (
-        images.columns.get(key, np.full(len(images), "")).tolist()
-        for key in ("split", "domain", "group")
+    splits, domains = (
+        images.columns.get(key, np.full(len(images), "")).tolist() for key in ("split", "domain")
     )
     owners = [number for number, part in enumerate(parts) for _ in range(len(part))]
     sides = list(zip(owners, splits, strict=True))
     counts = np.bincount(images.labels + 1, minlength=len(images.classes) + 1).tolist()
-    clusters = _clusters(find_duplicates(images))
+    same, stated = find_duplicates(images), stated_groups(images)
+    clusters = _clusters(same)
     duplicates = [_copies(images, cluster) for cluster in clusters]
-    sides_of_group = Counter(group for group, _ in set(zip(groups, sides, strict=True)) if group)
+    inferred = divisible(images, join(same, stated), inferred_relations(images), 3)
+    relations = [*stated, *inferred.values()]
+    placed = {pair for keys in relations for pair in zip(keys, sides, strict=True)}
+    sides_of_group = Counter(group for group, _ in placed if group)
+    grouped = [row for keys in relations for row, key in enumerate(keys) if key]
     return Inspection(
         name=images.name,
         images=len(images),
@@ -106,7 +114,8 @@ def inspect(source: Any, *, strict: bool = False, bands: Any = None) -> Inspecti
         sizes=_sizes(images),
         splits=_tally(splits),
         domains=_tally(domains),
-        groups=len(sides_of_group),
+        groups=len(set(join(np.arange(len(images)), relations)[grouped].tolist())),
+        grouped_by=list(inferred),
         duplicates=duplicates,
         conflicts=[copies for copies in duplicates if len(set(copies.labels) - {""}) > 1],
         leaks=[

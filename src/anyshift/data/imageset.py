@@ -41,6 +41,8 @@ class ImageSet:
     """These are the images' places among all the inputs, which include the skipped ones."""
     _store: Store
     _rows: np.ndarray
+    clues: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Groups are inferred from these texts, which training and scores never take for columns."""
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {
@@ -48,6 +50,7 @@ class ImageSet:
             "labels": _read_only(self.labels, np.int64),
             "paths": tuple(self.paths),
             "columns": {key: _read_only(values, str) for key, values in self.columns.items()},
+            "clues": {key: _read_only(values, object) for key, values in self.clues.items()},
             "positions": _read_only(self.positions, np.int64),
         }
         for field, value in tidy.items():
@@ -104,6 +107,7 @@ class ImageSet:
             labels=self.labels[indices],
             paths=[self.paths[index] for index in indices.tolist()],
             columns={key: values[indices] for key, values in self.columns.items()},
+            clues={key: values[indices] for key, values in self.clues.items()},
             skipped=(),
             positions=self.positions[indices].argsort(kind="stable").argsort(),
             _rows=self._rows[indices],
@@ -142,7 +146,7 @@ class ImageSet:
 
 
 def _read_only(values: Any, dtype: Any) -> np.ndarray:
-    array = np.asarray(values).astype(dtype)
+    array = np.asarray(values, object if dtype is object else None).astype(dtype)
     array.flags.writeable = False
     return array
 
@@ -163,10 +167,8 @@ def concatenate(sets: Iterable[ImageSet]) -> ImageSet:
         classes=classes,
         labels=labels,
         paths=[path for part in sets for path in part.paths],
-        columns={
-            key: np.concatenate([part.columns.get(key, np.full(len(part), "")) for part in sets])
-            for key in dict.fromkeys(key for part in sets for key in part.columns)
-        },
+        columns=_joined_columns([(part.columns, len(part)) for part in sets]),
+        clues=_joined_columns([(part.clues, len(part)) for part in sets]),
         skipped=tuple(
             skip._replace(position=skip.position + start)
             for part, start in placed
@@ -176,6 +178,13 @@ def concatenate(sets: Iterable[ImageSet]) -> ImageSet:
         _store=JoinedStore([(part._store, part._rows) for part in sets], sizes.pop()),
         _rows=np.arange(len(labels)),
     )
+
+
+def _joined_columns(parts: list[tuple[Mapping[str, Any], int]]) -> dict[str, np.ndarray]:
+    return {
+        key: np.concatenate([columns.get(key, np.full(count, "")) for columns, count in parts])
+        for key in dict.fromkeys(key for columns, _ in parts for key in columns)
+    }
 
 
 def _joined_labels(sets: list[ImageSet]) -> tuple[tuple[str, ...], np.ndarray]:

@@ -30,6 +30,8 @@ class Listing:
     """This gives text that identifies an input, and changes when the input does."""
     file: Callable[[int], str] | None = None
     """If the inputs are files, this gives each one's place on disk, which `paths` may not."""
+    group_column: str | None = None
+    """This is the user's choice, as in `Manifest`."""
 
 
 def file_stamp(path: str | Path) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from anyshift.core.errors import UserError
 from anyshift.data.decoding import Decoding
 from anyshift.data.frames import expand_frames
+from anyshift.data.groups import with_clues
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
 from anyshift.data.listing import Listing
 from anyshift.data.materialize import derive, materialize
@@ -75,10 +76,10 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
             resized = images.decoding.model_copy(update={"size": decoding.size})
             images = derive(images, "resized", lambda pixels, _: pixels, resized)
     else:
-        part = expand_frames(part, decoding)
+        listing, part = part, expand_frames(part, decoding)
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)
-        images = _decode(part, indices, decoding)
+        images = with_clues(_decode(part, indices, decoding), listing)
     return images if role == "all" else _only_labelled(images, role)
 
 

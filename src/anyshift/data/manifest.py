@@ -6,6 +6,8 @@ from pathlib import Path
 
 from anyshift.core.errors import UserError
 
+NO_GUESS = "none"
+
 
 @dataclass(frozen=True)
 class Manifest(os.PathLike[str]):
@@ -17,6 +19,12 @@ class Manifest(os.PathLike[str]):
         The label file. For a folder or an archive, the options apply to the label files inside it.
     path_column, label_column
         The column of images and the column of true labels, by name or by number from 1.
+    group_column
+        The column of patients, lots or the like, each of which stays on one side of every split.
+        By default, groups are inferred from columns, folders and file names. `none` infers none.
+    domain_column
+        The column that says where each image comes from. By default, it is `domain`, or else one
+        such as `site`. `none` takes only `domain`.
     images
         The folder that holds the images. By default, they are looked for near the file.
     encoding
@@ -32,6 +40,8 @@ class Manifest(os.PathLike[str]):
     _: KW_ONLY
     path_column: str | None = None
     label_column: str | None = None
+    group_column: str | None = None
+    domain_column: str | None = None
     images: str | os.PathLike[str] | None = None
     encoding: str | None = None
 
@@ -47,6 +57,12 @@ class Manifest(os.PathLike[str]):
                 f"'{self.encoding}' is not a text encoding. Give --encoding a name such as utf-8, "
                 "cp1251, cp932 or gb18030."
             ) from None
+
+    @property
+    def optional_columns(self) -> dict[str, str]:
+        """These are the columns that were chosen as the `group` and the `domain`."""
+        chosen = {"group": self.group_column, "domain": self.domain_column}
+        return {role: name for role, name in chosen.items() if name and name != NO_GUESS}
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

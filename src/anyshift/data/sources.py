@@ -95,7 +95,9 @@ def _read_one(item: Any, hint: Hint) -> Listing | ImageSet:
     if isinstance(item, ImageSet | Listing):
         return item
     if isinstance(item, str | os.PathLike):
-        return _read_path(item, hint)
+        listing = _read_path(item, hint)
+        listing.group_column = item.group_column if isinstance(item, Manifest) else None
+        return listing
     if memory.is_series(item):
         return memory.read_sequence("images", item)
     if memory.pandas_index(item) is not None:

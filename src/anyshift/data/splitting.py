@@ -1,4 +1,4 @@
-"""Holding out validation images that training has not seen in any form."""
+"""Holding out validation images and folds that training has not seen in any form."""
 
 import logging
 
@@ -6,48 +6,97 @@ import numpy as np
 
 from anyshift.core.errors import UserError
 from anyshift.core.seeds import derive_seed
-from anyshift.data.duplicates import connect, find_duplicates
+from anyshift.data.duplicates import find_duplicates
+from anyshift.data.groups import Relations, divisible, inferred_relations, join, stated_groups
 from anyshift.data.imageset import ImageSet
 from anyshift.data.names import format_list
 
 log = logging.getLogger(__name__)
 
 
-def split_validation(images: ImageSet, fraction: float, seed: int) -> tuple[ImageSet, ImageSet]:
+def split_validation(
+    images: ImageSet, fraction: float, seed: int, *, infer_groups: bool = True
+) -> tuple[ImageSet, ImageSet]:
     """Return the training and the validation images, both with all of `images.classes`.
 
     The source's own validation rows are used if it has any. Otherwise about `fraction` of each
-    class is drawn, keeping duplicates and each `group` on one side, and every class in training.
+    class is drawn, keeping related images on one side, and every class in training. Without
+    `infer_groups`, only duplicates and the rows of one `group` count as related.
     """
     if not 0 <= fraction < 1:
         raise UserError(f"The validation fraction must be at least 0 and below 1, not {fraction}.")
     splits = images.columns.get("split", np.full(len(images), ""))
     if (splits == "test").any():
-        return split_validation(images.subset(splits != "test"), fraction, seed)
+        rest = images.subset(splits != "test")
+        return split_validation(rest, fraction, seed, infer_groups=infer_groups)
     held = splits == "val"
-    if held.any():
-        _warn_of_leaks(images, held)
-    elif fraction and len(images):
-        rng = np.random.default_rng(derive_seed(seed, "validation"))
-        held = _draw(images.labels + 1, _units(images), fraction, rng)
+    if held.any() or (fraction and len(images)):
+        # With two groups, validation would take one, and leave a single group for the folds.
+        units, relations = _units(images, 3, infer_groups)
+        _report_groups(images, relations)
+        if held.any():
+            _warn_of_leaks(images, units, held)
+        else:
+            rng = np.random.default_rng(derive_seed(seed, "validation"))
+            held = _draw(images.labels + 1, units, fraction, rng)
     _warn_of_small_classes(images, held, expect_validation=bool(fraction))
     return images.subset(~held), images.subset(held)
 
 
 def fold_numbers(images: ImageSet, folds: int) -> np.ndarray:
-    """Deal each class's images out to folds, keeping duplicates and each `group` in one fold."""
-    _, first, units = np.unique(_units(images), return_index=True, return_inverse=True)
+    """Share each class's images evenly among folds, keeping related images in one fold.
+
+    If there are fewer groups than `folds`, some numbers are not used.
+    """
+    units, relations = _units(images, 2)
+    _, first, units = np.unique(units, return_index=True, return_inverse=True)
+    if relations or any(images.columns.get("group", ())):
+        return _balance(images.labels + 1, first.argsort().argsort()[units], folds)
     return (np.lexsort((first, images.labels[first])).argsort() % folds)[units]
 
 
-def _units(images: ImageSet) -> np.ndarray:
-    """Give each image a number, which the images that must stay together share."""
-    copies = find_duplicates(images)
-    if "group" not in images.columns:
-        return copies
-    known = images.columns["group"] != ""
-    groups = np.unique(images.columns["group"], return_inverse=True)[1] + len(images)
-    return connect(np.stack([copies, groups], axis=1)[known], 2 * len(images))[copies]
+def related_units(images: ImageSet, parts: int = 1) -> np.ndarray:
+    """Give each image a number, which its duplicates and the members of its groups share.
+
+    To divide the images into `parts`, an inferred group that is too large for that is ignored, with
+    a warning. By default, every group counts, however large it is.
+    """
+    return _units(images, parts)[0]
+
+
+def _units(images: ImageSet, parts: int, infer: bool = True) -> tuple[np.ndarray, Relations]:
+    """Return `related_units`, and the inferred relations that they follow."""
+    units = join(find_duplicates(images), stated_groups(images))
+    relations = inferred_relations(images) if infer else {}
+    if parts > 1:
+        relations = divisible(images, units, relations, parts)
+    return join(units, relations.values()), relations
+
+
+def _balance(labels: np.ndarray, units: np.ndarray, folds: int) -> np.ndarray:
+    """Put each unit, from the largest down, into the fold that has the least of its classes."""
+    from scipy.sparse import csr_matrix
+
+    # Counted in shares of its class, a rare image weighs more than a common one.
+    shares = csr_matrix((1 / np.bincount(labels)[labels], (units, labels)))
+    sizes, filled = np.bincount(units), np.zeros((folds, shares.shape[1]))
+    chosen, totals = np.zeros(len(sizes), np.int64), np.zeros(folds, np.int64)
+    for unit in np.argsort(-shares.max(1).toarray().ravel(), kind="stable"):
+        cells = slice(*shares.indptr[unit : unit + 2])
+        classes, own = shares.indices[cells], shares.data[cells]
+        fold = chosen[unit] = np.lexsort((totals, (filled[:, classes] @ own).round(15)))[0]
+        filled[fold, classes] += own
+        totals[fold] += sizes[unit]
+    return chosen[units]
+
+
+def _report_groups(images: ImageSet, relations: Relations) -> None:
+    if relations:
+        found = (f"{name} ({len(set(keys) - {''})} groups)" for name, keys in relations.items())
+        log.info(
+            f"{images.name}: related images stay on one side of every drawn split, going by "
+            f"{' and '.join(found)}. To change that, give --group-column a name, or 'none'."
+        )
 
 
 def _draw(
@@ -87,8 +136,7 @@ def _draw(
     return chosen[units]
 
 
-def _warn_of_leaks(images: ImageSet, held: np.ndarray) -> None:
-    units = _units(images)
+def _warn_of_leaks(images: ImageSet, units: np.ndarray, held: np.ndarray) -> None:
     if len(leaked := np.flatnonzero(held & np.isin(units, units[~held]))):
         log.warning(
             f"{images.name}: {len(leaked)} of its own validation images repeat a training image "

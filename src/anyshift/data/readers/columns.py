@@ -1,9 +1,10 @@
 """Which column of a table holds the paths, which the labels, and which the optional values."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from anyshift.core.errors import UserError
+from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, folded, format_list
 
 # Each column has ranks of names, and a name of an earlier rank wins over a later one. Case, spaces
@@ -30,6 +31,21 @@ COLUMN_NAMES = {
     "sampling": ("sampling",),  # how `anyshift label` came to ask for the image
 }
 OPTIONAL_COLUMNS = tuple(column for column in COLUMN_NAMES if column not in ("path", "label"))
+
+GUESSED = "guessed:"
+"""A listing keeps a column that may hold groups under its own name, after this prefix."""
+
+_ID = "(ids?|uid|instanceuid|identifier|no|nr|num|number|code|key|name)"
+# A word such as `lesion` or `case` may head a description, so it counts only with `id` or the like.
+GROUP_KINDS = {
+    "patient": f"(id)?(patient|subj(ect)?|participant|donor)s?{_ID}?|(pat|pt|person){_ID}|pid|mrn",
+    **{word: word + _ID for word in ("case", "study", "exam", "series", "lesion", "specimen")},
+    **{word: word + _ID for word in ("slide", "wafer", "video", "clip")},
+    "serial": f"(part|unit)?serial{_ID}?|sn",
+    "lot": f"(id|production)?lots?{_ID}?",
+    "batch": f"(id|production)?batch{_ID}?",
+}
+_SITES = ("site", "hospital", "clinic", "cent(er|re)", "institution", "facility", "factory")
 
 
 def column_key(cell: str) -> str:
@@ -74,17 +90,41 @@ def named_column(header: Sequence[str], chosen: str, name: str) -> int:
     return numbered[chosen]
 
 
+def group_kind(cell: str) -> str:
+    """Return the key of `GROUP_KINDS` that a column's name is a spelling of, or nothing."""
+    key = column_key(cell.removeprefix(GUESSED))
+    return next((kind for kind, names in GROUP_KINDS.items() if re.fullmatch(names, key)), "")
+
+
+def guess_columns(
+    header: Sequence[str], places: Mapping[str, int], source: Manifest
+) -> dict[str, int]:
+    """Return the places of the columns that look like groups, and of a site as the `domain`.
+
+    This comes after the paths and labels have their `places`, since a label may be named `site`.
+    """
+    taken = {places.get("path"), places.get("label")}
+    free = {cell: at for at, cell in enumerate(header) if at not in taken}
+    found = {GUESSED + cell: at for cell, at in free.items() if group_kind(cell)}
+    sites = [c for site in _SITES for c in free if re.fullmatch(f"{site}{_ID}?", column_key(c))]
+    if sites and "domain" not in places and not source.domain_column:
+        found["domain"] = free[sites[0]]
+    return found
+
+
 def find_columns(
     header: Sequence[str],
     name: str,
     path_column: str | None = None,
     label_column: str | None = None,
+    optional: Mapping[str, str] | None = None,
 ) -> dict[str, int]:
     """Return the place of each column of `COLUMN_NAMES` that is chosen or has a usual name."""
     chosen = {"path": path_column, "label": label_column}
     places = {key: named_column(header, value, name) for key, value in chosen.items() if value}
     if len(set(places.values())) < len(places):
         raise UserError(f"{name}: --path-column and --label-column name the same column.")
+    places |= {key: named_column(header, value, name) for key, value in (optional or {}).items()}
     free = ["" if index in places.values() else cell for index, cell in enumerate(header)]
     for column in COLUMN_NAMES:
         found = [] if column in places else candidates(free, column)
@@ -92,7 +132,7 @@ def find_columns(
             rivals = " and ".join(f"'{header[index]}'" for index in found)
             advice = (
                 f"Choose one with --{column}-column."
-                if column in chosen
+                if column in (*chosen, "group", "domain")
                 else f"Name the right one, and only that one, '{column}'."
             )
             raise UserError(f"{name}: the columns {rivals} could each be the {column}. {advice}")

@@ -6,9 +6,10 @@ from typing import Any
 
 from anyshift.core.errors import UserError
 from anyshift.data.listing import Listing
+from anyshift.data.manifest import Manifest
 from anyshift.data.names import format_list
 from anyshift.data.readers.cells import group_values, split_values
-from anyshift.data.readers.columns import OPTIONAL_COLUMNS, candidates
+from anyshift.data.readers.columns import OPTIONAL_COLUMNS, candidates, guess_columns
 from anyshift.data.readers.grids import cell_text, grid_of_records
 from anyshift.data.readers.memory import as_list, read_sequence
 from anyshift.data.readers.provenance import doubt_labels
@@ -28,8 +29,13 @@ def read_frame(frame: Any, hint: Sequence[str] | None) -> Listing:
         log.warning(f"{NAME}: {verdict} {doubt.reason}. To vouch for them, give (images, labels).")
         labels = None if doubt.certain else labels
     listing = read_sequence(NAME, image_column(frame), labels, hint=hint)
-    for role in OPTIONAL_COLUMNS:
-        if (column := _column(frame, role)) is not None:
+    columns = {role: _column(frame, role) for role in OPTIONAL_COLUMNS}
+    header = list(map(str, frame.columns)) if frame.shape[1] > 1 else []
+    for role, at in guess_columns(header, {}, Manifest(NAME)).items():
+        if columns.get(role) is None:
+            columns[role] = frame.iloc[:, at]
+    for role, column in columns.items():
+        if column is not None:
             texts = list(map(cell_text, as_list(column)))
             values = split_values(texts, NAME) if role == "split" else group_values(texts)
             listing.columns[role] = values

@@ -40,9 +40,10 @@ def read_folder(
     sharded = all(label.isdecimal() and len(label) > 2 for label in classes) and any(
         file.name in _HUB_METADATA for file in label_files
     )
-    if len(classes) < 2 or doubt or sharded or manifest.label_column:
+    chosen = ["label"] * bool(manifest.label_column) + list(manifest.optional_columns)
+    if len(classes) < 2 or doubt or sharded or chosen:
         if apply_label_files(label_files, manifest, listing, hint):
-            if len(classes) > 1 and not manifest.label_column:
+            if len(classes) > 1 and not chosen:
                 log.warning(
                     f"{name}: its label files are used, and the folders {format_list(classes)} "
                     "are not read as classes. To read them so, move the label files out."
@@ -54,8 +55,8 @@ def read_folder(
             f"{format_list(map(str, label_files), 10)}. To use such a file, name it as the "
             "source, or name its column of labels with --label-column."
         )
-    if manifest.label_column:
-        log.warning(f"{name}: no label file in it was used, so --label-column has no effect.")
+    for role in chosen:
+        log.warning(f"{name}: no label file in it was used, so --{role}-column has no effect.")
     if doubt:
         log.warning(f"{name}: {doubt}")
     listing.labels = [row.label for row in rows]

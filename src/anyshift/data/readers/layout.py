@@ -37,6 +37,7 @@ _BATCH = re.compile(
     r"(batch|part|day|week|session|run|lot|set|fold|shard|cam|camera)[ _-]*\d+"
     r"|(19|20)\d\d([ _.-]?\d\d){0,2}"
 )
+PERSON_FOLDER = re.compile(r"(patient|subject|participant)[ _-]*(id)?[ _-]*\d+")
 
 
 class Place(NamedTuple):
@@ -214,8 +215,11 @@ def _has_domains(
             return len(recurring.keys() & map(folded, hint)) > outer
     nested = sum(count for parts, count in weights.items() if len(parts) > 1)
     shared = [name for name, count in recurring.items() if count > 1]
+    # In `ill/patient1` the patient is a group, but in `session1/subject1` the subject is a class.
+    sessions = all(_BATCH.fullmatch(folded(outer)) for outer, _ in pairs)
     return (
-        2 * nested > weights.total()
+        (sessions or not all(map(PERSON_FOLDER.fullmatch, shared)))
+        and 2 * nested > weights.total()
         and len(recurring) > 1
         and 2 * sum(recurring[name] for name in shared) > len(pairs)
         and not all(name in CONTAINERS or _BATCH.fullmatch(name) for name in shared)

@@ -18,7 +18,7 @@ from anyshift.data.listing import Listing, file_stamp
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, natural, split_within
 from anyshift.data.readers.cells import split_values
-from anyshift.data.readers.columns import OPTIONAL_COLUMNS, named_column
+from anyshift.data.readers.columns import OPTIONAL_COLUMNS, guess_columns, named_column
 from anyshift.data.readers.memory import IMAGE_KEYS, LABEL_KEYS, label_names
 
 log = logging.getLogger(__name__)
@@ -125,11 +125,18 @@ def _read_columns(
         if label:
             values = parquet.read([label])[label].to_pylist()
             columns["label"] = label_names(str(file), values, names.get(label), hint)
-        for key in OPTIONAL_COLUMNS:
-            if column := present.get(key):
-                values = parquet.read([column])[column].to_pylist()
-                words = dict(enumerate(names.get(column, ()))) | {None: ""}
-                columns[key] = [composed(str(words.get(value, value))) for value in values]
+        header = [f.name for f in schema if not (pa.types.is_nested(f.type) or f.name == label)]
+        places = {
+            key: header.index(present[key])
+            for key in OPTIONAL_COLUMNS
+            if present.get(key) in header
+        }
+        for key, chosen in manifest.optional_columns.items():
+            places[key] = named_column(header, chosen, str(file))
+        for key, at in (places | guess_columns(header, places, manifest)).items():
+            values = parquet.read([header[at]])[header[at]].to_pylist()
+            words = dict(enumerate(names.get(header[at], ()))) | {None: ""}
+            columns[key] = [composed(str(words.get(value, value))) for value in values]
     if "split" in columns:
         columns["split"] = split_values(columns["split"], str(file))
     return columns

@@ -10,7 +10,13 @@ from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, means_unlabelled
 from anyshift.data.readers import label_studio
 from anyshift.data.readers.cells import group_values, label_values, split_values, whole_number
-from anyshift.data.readers.columns import candidates, column_key, find_columns, is_row_number
+from anyshift.data.readers.columns import (
+    candidates,
+    column_key,
+    find_columns,
+    guess_columns,
+    is_row_number,
+)
 from anyshift.data.readers.delimited import no_header, parse_delimited
 from anyshift.data.readers.grids import MAX_CELL_LENGTH, Grid, Row, long_cell_error, names_image
 from anyshift.data.readers.provenance import Doubt, doubt_labels
@@ -19,6 +25,7 @@ from anyshift.data.spreadsheets import unescape
 log = logging.getLogger(__name__)
 
 _FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
+_SAMPLE_COLUMNS = {"path", "label", "sampling", "skipped"}
 _MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
 # These columns are never taken for the label merely because they stand beside the path.
 _NOT_A_LABEL = re.compile(
@@ -63,7 +70,8 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
     header, table = grid.header, Table({}, grid.header)
     # The sample that `estimate` writes is read under the same flags as the images it came from.
     path_column = None if header == ["path", "label"] else manifest.path_column
-    places = find_columns(header, name, path_column, manifest.label_column or grid.label_column)
+    label_column = manifest.label_column or grid.label_column
+    places = find_columns(header, name, path_column, label_column, _optional(header, manifest))
     if "path" not in places:
         places["path"] = _path_by_content(grid, places, name)
         table.is_list = len(places) == 1 and len(header) == 2
@@ -76,11 +84,25 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
                 f"one {column}. Keep one, or choose other columns with --path-column and "
                 "--label-column."
             )
-    table.columns = _columns(grid.rows, places, len(grid.header), name)
+    flat = ["" if cell in grid.nested else cell for cell in grid.header]
+    guessed = guess_columns(flat, places, manifest)
+    if "domain" in guessed:
+        log.info(f"{name}: its domains are in the column '{flat[guessed['domain']]}'.")
+    table.columns = _columns(grid.rows, places | guessed, len(grid.header), name)
     if from_label_studio:
         table.columns = label_studio.one_row_an_image(table.columns, name)
     table.doubt = doubt_labels(grid, name)
     return table
+
+
+def _optional(header: list[str], manifest: Manifest) -> dict[str, str]:
+    """Return the chosen optional columns. A sample that anyshift wrote cannot have them."""
+    chosen = manifest.optional_columns
+    if chosen and set(header) <= _SAMPLE_COLUMNS:
+        names = format_list(f"'{name}'" for name in chosen.values())
+        log.warning(f"{manifest}: has only paths and labels, so it is read without {names}.")
+        return {}
+    return chosen
 
 
 def _body(grid: Grid) -> list[list[str]]:
@@ -100,7 +122,8 @@ def _numbered_places(grid: Grid, manifest: Manifest) -> tuple[dict[str, int], in
     """Return the columns of a file without a header, and the number of cells a row may have."""
     name, width = str(manifest), max(2, *(len(cells) for _, cells in grid.rows))
     numbers = [str(number + 1) for number in range(width)]
-    places = find_columns(numbers, name, manifest.path_column, manifest.label_column)
+    chosen = manifest.path_column, manifest.label_column, manifest.optional_columns
+    places = find_columns(numbers, name, *chosen)
     places.setdefault("path", int(places.get("label") == 0))
     if "label" not in places:
         if wide := next((line for line, cells in grid.rows if len(cells) > 2), None):
@@ -207,7 +230,9 @@ def _from_one_hot(
             "class of their own, add a column for it."
         )
     places["label"], table.inferred = binary[0], True
-    return Grid(grid.header, rows, grid.nested)
+    # A class may be called `patient` or `factory`, and its column must not be read again.
+    header = ["" if at in binary[1:] else cell for at, cell in enumerate(grid.header)]
+    return Grid(header, rows, grid.nested)
 
 
 def _could_be_labels(grid: Grid, at: int) -> bool:

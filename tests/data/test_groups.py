@@ -148,11 +148,11 @@ def test_a_rare_class_from_one_patient_is_not_split_among_many_classes(tmp_path,
         ("a/patient1 a/patient2 b/patient1 b/patient2", [0, 1, 0, 1]),
         ("a/p1/scan1 a/p1/scan2 a/p2/scan1 b/p3/scan1", [0, 0, 1, 2]),
         ("a/images/p1 a/images/p2 b/images/p3", [0, 1, 2]),
-        ("a/ann a/bo a/cy a/di a/ed b/flo", [0, 1, 2, 3, 4, 5]),
+        ("a/ann a/bo a/cy a/di a/ed a/flo b/gus", [0, 1, 2, 3, 4, 5, 6]),
         ("a/2024 b/2024", None),
         ("a/cam1 a/cam2 b/cam1 b/cam2", None),
         ("a/dent a/scratch b/clean", None),
-        ("a/bend a/crack a/dent a/hole a/scratch b", None),
+        ("a/bend a/crack a/dent a/hole a/rust a/scratch b", None),
     ],
 )
 def test_a_folder_under_a_class_is_a_group_if_it_may_be_a_patient(tmp_path, folders, expected):

@@ -37,7 +37,7 @@ _POSSIBLE_COPIES = (
 # A folder such as `output` or `train_aug` holds copies of the photos in `.` or in `train`.
 _COPIES_FOLDER = re.compile(r"(^|[_ -])(aug|augmented|augmentations?|originals?)$|^output$")
 _NOT_A_GROUP = re.compile(r"(cam|camera|view|shard|chunk|fold)[ _-]*\d+|\d+x")
-_MANY_FOLDERS = 5  # fewer folders that are named by words are taken for kinds of the class
+_MANY_FOLDERS = 6  # fewer folders that are named by words are taken for kinds of the class
 _PERSON_DEPTH = 3  # patient/study/series/image
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import anyshift
+from anyshift.training.source import training_split
 from tests.stored.writing import STOP_AFTER, own_module, probabilities, train_own
 
 
@@ -47,3 +48,15 @@ def test_a_stored_finished_run_is_not_trained_again(stored):
     before = (stored / "erm" / "model.safetensors").read_bytes()
     train_own(stored, "erm", "erm")
     assert (stored / "erm" / "model.safetensors").read_bytes() == before
+
+
+def test_a_stored_run_keeps_its_split_where_related_images_would_now_be_grouped(stored):
+    for folder in (stored / "images").iterdir():
+        for number, file in enumerate(sorted(folder.iterdir())):
+            patient = folder / f"patient{folder.name}{number // 4}"
+            patient.mkdir(exist_ok=True)
+            file.rename(patient / file.name)
+    resumed = train_own(stored, "unfinished", "erm")
+    assert probabilities(resumed, stored) == pytest.approx(expected(stored, "erm"), abs=1e-3)
+    assert len(training_split(resumed, stored / "images").validation) == 3
+    assert train_own(stored, "new", "erm").info["data"]["validation_images"] > 3

@@ -91,11 +91,12 @@ def _all_columns(old: Tensors) -> Tensors:
 
 def upgrade_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Return a `run.json`, a `plan.json` or a model's training record in today's layout."""
-    if "given" not in (settings := record.get("settings", {})):
-        return dict(record)
-    # It is a plan, which knew no shares, and may hold a budget that the user never gave.
-    unasked = {"shares": None} | ({} if settings.get("--budget given") else {"budget": None})
-    return {**record, "settings": settings | unasked}
+    upgraded = {**record, "data": record["data"] | {"infer_groups": False}}
+    if "given" in (settings := record.get("settings", {})):
+        # It is a plan, which knew no shares, and may hold a budget that the user never gave.
+        unasked = {"shares": None} | ({} if settings.get("--budget given") else {"budget": None})
+        upgraded["settings"] = settings | unasked
+    return upgraded
 
 
 def resumed_components(

@@ -139,7 +139,7 @@ def _train(
     job: Job, source: ImageSet, device: str, results: Results, origin: dict[str, Any]
 ) -> tuple[Model, ImageSet]:
     """Return the job's model and its held-out images, after recording the run in `results`."""
-    source, training, held_out = _with_split(source, job.settings)
+    source, training, held_out = _with_split(source, job)
     if job.key in results.trainings and not job.trained:
         log.warning(f"{job.label}: new scores need its weights, so it is trained again.")
     if job.trained:
@@ -163,10 +163,13 @@ def _train(
     return model, held_out.replace(name="source validation")
 
 
-def _with_split(source: ImageSet, settings: Mapping[str, Any]) -> tuple[ImageSet, ...]:
+def _with_split(source: ImageSet, job: Job) -> tuple[ImageSet, ...]:
     """Return the source with its split marked, so that training draws none, and both parts."""
     numbered = source.replace(columns={**source.columns, "(row)": np.arange(len(source))})
-    parts = TrainingData(numbered, source.decoding).split(source.decoding.size, settings)
+    data = TrainingData(numbered, source.decoding)
+    if stored := RunFolder(job.run).stored_run():
+        data.split_like(stored["data"])
+    parts = data.split(source.decoding.size, job.settings)
     training, held_out = (part.columns["(row)"].astype(int) for part in parts)
     splits = np.full(len(source), "test", dtype=object)  # which training leaves out
     splits[training], splits[held_out] = "train", "val"

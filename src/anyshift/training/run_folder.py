@@ -83,6 +83,11 @@ class RunFolder:
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
+    def stored_run(self) -> dict[str, Any] | None:
+        """Return the folder's run record, if that run has a checkpoint or has finished."""
+        begun = self.has(RUN_RECORD) and (self.has(CHECKPOINT) or self.has(CARD))
+        return read_record(self.path / RUN_RECORD) if begun else None
+
     def clear(self) -> None:
         for name in FILES:
             (self.path / name).unlink(missing_ok=True)

@@ -46,6 +46,7 @@ class TrainingData:
         self.decoding, self.strict, self.split_size = decoding, strict, split_size
         self.paths = source_paths(data)
         self._parts, self.sample = list(read_sources(data, None)), sample
+        self.infer_groups = True  # False only to find the split of a run that did not
         self.available = 0  # with a sample, the training images that it was chosen from
         if sample:
             self._parts, self.available = preselect(self._parts, decoding, *sample, by_class=True)
@@ -66,7 +67,7 @@ class TrainingData:
         if key not in self._splits:
             images = self.images(key[0])
             numbered = images.replace(columns={**images.columns, _INPUT: images.positions})
-            self._splits[key] = split_validation(numbered, *key[1:])
+            self._splits[key] = split_validation(numbered, *key[1:], infer_groups=self.infer_groups)
         training, validation = (
             self._at(size, part.subset(balanced_rows(part, settings.get(limit), key[2])))
             for part, limit in zip(self._splits[key], ("limit", "validation_limit"), strict=True)
@@ -84,6 +85,7 @@ class TrainingData:
             "validation_images": len(split.validation),
             "validation_fingerprint": split.validation.fingerprint,
             "skipped": len(images.skipped),
+            "infer_groups": self.infer_groups,
         } | {key: value for key in ("split_size", "sample") if (value := getattr(self, key))}
 
     @classmethod
@@ -91,7 +93,13 @@ class TrainingData:
         """Read `data` as the model's own source was read."""
         record = model.record.get("data", {})
         sample = Sample(*record["sample"]) if record.get("sample") else None
-        return cls(data, model.decoding, split_size=record.get("split_size"), sample=sample)
+        source = cls(data, model.decoding, split_size=record.get("split_size"), sample=sample)
+        return source.split_like(record)
+
+    def split_like(self, record: Mapping[str, Any]) -> "TrainingData":
+        """Keep related images together as the run did whose data `record` describes."""
+        self.infer_groups = record.get("infer_groups", True)
+        return self
 
     def _at(self, size: int, part: ImageSet) -> ImageSet:
         images = self.images(size)

@@ -42,7 +42,6 @@ from anyshift.model import migrations
 from anyshift.model.history import Score
 from anyshift.model.model import Model, load, new_model, with_site
 from anyshift.model.rows import Learnt
-from anyshift.model.storage import RUN_RECORD, read_record
 from anyshift.training.acceleration import check_acceleration
 from anyshift.training.calibrating import calibrated
 from anyshift.training.diagnosis import at_chance
@@ -112,16 +111,16 @@ def fit(
     with join(where) as team, replaying(where), memory, ExitStack() as claimed:
         backbone = _new_backbone(asked, module, draw=0)
         _check_fit(asked, backbone, team)
+        if stored := None if options.overwrite else out.stored_run():
+            source.split_like(stored["data"])
+            tables = migrations.resumed_components(asked.components, stored)
+            asked = asked.model_copy(update={"components": tables})
         require_classes(source.images(backbone.spec.size))
         training, validation = split = source.split(backbone.spec.size, asked.to_dict())
         if min(asked.batch_size, len(training)) < 2 * team.size:
             raise UserError(
                 f"{team.size} processes need batches of at least {2 * team.size} images."
             )
-        if out.has(RUN_RECORD) and not options.overwrite:
-            stored = read_record(out.path / RUN_RECORD)
-            tables = migrations.resumed_components(asked.components, stored)
-            asked = asked.model_copy(update={"components": tables})
         resolved = resolve(asked, backbone, len(training))
         learner = place(_new_learner(resolved, backbone, module, training), where)
         check_acceleration(resolved, learner)

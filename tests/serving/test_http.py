@@ -5,6 +5,7 @@ import threading
 import httpx
 import numpy as np
 import pytest
+from starlette.requests import Request
 
 from anyshift.serving import uploads
 from anyshift.serving.app import create_app
@@ -93,6 +94,26 @@ async def test_every_picture_in_a_form_is_answered_however_it_is_named(model):
     rows = (await post_form(model, body + b"--x--\r\n")).json()["predictions"]
     assert [row["name"] for row in rows] == ["a.png", "é.png", None]
     assert not any(row["error"] for row in rows)
+
+
+@pytest.mark.parametrize("disposition", [b"", b'; filename="a.png"'])
+@pytest.mark.parametrize("content", ["é".encode(), b"\xe9", bytes(range(256)) * 9000], ids=len)
+async def test_a_picture_in_a_form_arrives_byte_for_byte(disposition, content):
+    header = disposition + b"\r\nContent-Type: image/png"
+    body = form_part(header).replace(PICTURE, content) + b"--x--"
+    pieces = [body[:40], body[40:]]  # the first ends inside a header
+
+    async def receive():
+        return {"type": "http.request", "body": pieces.pop(0), "more_body": bool(pieces)}
+
+    headers = [(b"content-type", b"multipart/form-data; boundary=x")]
+    request = Request({"type": "http", "headers": headers}, receive)
+    assert [file.content for file in await uploads.read_uploads(request, Limits())] == [content]
+
+
+async def test_a_form_of_very_many_files_is_too_large(model):
+    response = await post_form(model, form_part().replace(PICTURE, b"\0") * 2000 + b"--x--")
+    assert response.status_code == 413
 
 
 async def test_a_stream_adapts_reports_and_resets(model):

@@ -2,12 +2,13 @@
 
 import asyncio
 import re
-from dataclasses import dataclass, field
-from email.message import Message as Headers
+from dataclasses import dataclass
+from email.parser import HeaderParser
 
 import numpy as np
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from starlette.datastructures import UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
@@ -18,6 +19,7 @@ UPLOAD_SECONDS = 60  # a stalled client must not keep its place for ever
 MAX_PIXELS = 64_000_000  # a few kilobytes of most formats can decode to gigabytes
 _MAX_TEXT_FIELDS = 1000
 _PART_HEADER = re.compile(rb"\ncontent-disposition: *form-data", re.IGNORECASE)
+_UNNAMED_FILE = 'form-data; name=""; filename=""; '
 _HOW = "Send a picture as the body, or several as multipart files: curl -F images=@cat.jpg"
 
 
@@ -35,9 +37,8 @@ async def read_uploads(request: Request, limits: Limits) -> list[Upload]:
             body = await request.body()
     except (TimeoutError, ClientDisconnect):
         raise Refusal(408, f"The body did not arrive within {UPLOAD_SECONDS} s.") from None
-    content_type = request.headers.get("content-type", "")
-    if content_type.lower().startswith("multipart/"):
-        uploads = _files(body, content_type, limits.max_images)
+    if request.headers.get("content-type", "").lower().startswith("multipart/"):
+        uploads = await _files(request, body, limits.max_images)
     else:
         uploads = [Upload(None, body)] if body else []
     if not uploads:
@@ -63,89 +64,55 @@ def _capped(request: Request, megabytes: float) -> Request:
     return Request(request.scope, receive)
 
 
-@dataclass
-class _Part:
-    headers: dict[bytes, bytes] = field(default_factory=dict)
-    content: bytearray = field(default_factory=bytearray)
+class _FormParser(MultiPartParser):
+    """Starlette's parser, which here notes the closing boundary and keeps every part as bytes."""
 
+    spool_max_size = 0  # files stay in memory, where the body already is
+    ended = False
 
-@dataclass
-class _Form:
-    """This collects what the parser finds. It gets the body at once, so headers arrive whole."""
+    def on_header_value(self, data: bytes, start: int, end: int) -> None:
+        # Starlette decodes a part without a file name as text, which would garble a picture.
+        # The body has been read and comes in one piece, so this is the header's whole value.
+        value = data[start:end]
+        if value.lower().startswith(b"form-data"):
+            value = _UNNAMED_FILE.encode() + value
+        super().on_header_value(value, 0, len(value))
 
-    most_parts: int
-    parts: list[_Part] = field(default_factory=list)
-    header: bytes = b""
-    ended: bool = False
-
-    def begin_part(self) -> None:
-        if len(self.parts) == self.most_parts:
-            raise Refusal(413, f"The form has more than the limit of {self.most_parts} parts.")
-        self.parts.append(_Part())
-
-    def name_header(self, data: bytes, start: int, end: int) -> None:
-        self.header = data[start:end].lower()
-
-    def fill_header(self, data: bytes, start: int, end: int) -> None:
-        self.parts[-1].headers[self.header] = data[start:end]
-
-    def fill_part(self, data: bytes, start: int, end: int) -> None:
-        self.parts[-1].content += data[start:end]
-
-    def end(self) -> None:
+    def on_end(self) -> None:
         self.ended = True
 
 
-def _files(body: bytes, content_type: str, most: int) -> list[Upload]:
+async def _files(request: Request, body: bytes, most: int) -> list[Upload]:
     """Return the parts that have a file name or hold a picture. Text fields are ignored."""
+    announced, most_parts = len(_PART_HEADER.findall(body)), most + _MAX_TEXT_FIELDS
+    if announced > most_parts:
+        raise Refusal(413, f"The form has more than the limit of {most_parts} parts.")
+    parser = _FormParser(request.headers, request.stream(), max_files=most_parts)
+    try:
+        form = await parser.parse()
+    except (MultiPartException, FormParserError) as error:
+        raise _damaged(str(error).rstrip(".")) from None
     files = []
-    for part in _parts(body, content_type, most + _MAX_TEXT_FIELDS):
-        if b"content-disposition" not in part.headers:
-            raise _damaged("a part has no Content-Disposition header")
-        name = _file_name(part.headers[b"content-disposition"])
-        if (
-            name is not None
-            or b"\0" in part.content
-            or b"image/" in part.headers.get(b"content-type", b"")
-        ):
-            files.append(Upload(name, bytes(part.content)))
+    for _, part in form.multi_items():
+        if not isinstance(part, UploadFile):
+            raise _damaged("a part is neither form data nor a file")
+        name, content = _file_name(part), await part.read()
+        await part.close()
+        if name is not None or b"\0" in content or "image/" in (part.content_type or ""):
+            files.append(Upload(name, content))
+    if not parser.ended:
+        raise _damaged("it ends before its closing boundary")
+    if announced > len(form.multi_items()):  # one file has run into the next
+        raise _damaged("the boundary before one of its parts is wrong")
     if len(files) > most:
         raise Refusal(413, f"{len(files)} files are more than the limit of {most} a request.")
     return files
 
 
-def _parts(body: bytes, content_type: str, most: int) -> list[_Part]:
-    """Split a form. Starlette's parser would return what it has of one that is cut off."""
-    boundary = parse_options_header(content_type)[1].get(b"boundary")
-    if not boundary:
-        raise _damaged("its Content-Type names no boundary")
-    form = _Form(most)
-    try:
-        MultipartParser(
-            boundary,
-            {
-                "on_part_begin": form.begin_part,
-                "on_header_field": form.name_header,
-                "on_header_value": form.fill_header,
-                "on_part_data": form.fill_part,
-                "on_end": form.end,
-            },
-        ).write(body)
-    except FormParserError as error:
-        raise _damaged(str(error)) from None
-    if not form.ended:
-        raise _damaged("it ends before its closing boundary")
-    if len(_PART_HEADER.findall(body)) > len(form.parts):  # one file would run into the next
-        raise _damaged("the boundary before one of its parts is wrong")
-    return form.parts
-
-
-def _file_name(disposition: bytes) -> str | None:
-    if (name := parse_options_header(disposition)[1].get(b"filename")) is not None:
-        return name.decode(errors="replace")
-    headers = Headers()  # it knows the form filename*=UTF-8''name, which some clients send alone
-    headers["Content-Disposition"] = disposition.decode(errors="replace")
-    return headers.get_filename()
+def _file_name(part: UploadFile) -> str | None:
+    # Starlette ignores the form filename*=UTF-8''name, which some clients send alone.
+    sent = part.headers["content-disposition"].removeprefix(_UNNAMED_FILE)
+    return part.filename or HeaderParser().parsestr(f"Content-Disposition: {sent}").get_filename()
 
 
 def _damaged(cause: str) -> Refusal:

@@ -17,9 +17,24 @@ def test_a_config_reads_alike_however_it_was_saved(tmp_path, encoding, newline):
     assert read_toml(tmp_path / "c.toml") == {"weights": "café.safetensors", "l2gp": {"alpha": 0.5}}
 
 
-def test_binary_data_is_not_text():
-    with pytest.raises(UserError, match=r"x\.csv: not text"):
-        decode_text(b"path,label\nsome/file.png,cat\0\n", "x.csv")
+@pytest.mark.parametrize("raw", [b"path,label\na.png,cat\0\n", bytes(range(256)), b"a,\x81\n"])
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_binary_data_is_not_text(raw, encoding):
+    with pytest.raises(UserError, match=r"x\.csv: not text.*--encoding"):
+        decode_text(raw, "x.csv", encoding)
+
+
+@pytest.mark.parametrize("text", ["", "a", "é", "½", "a,€", "a,良品", "a,+AGE-", "a,\x1b[32mb"])
+def test_short_utf8_is_never_taken_for_another_encoding(caplog, monkeypatch, text):
+    monkeypatch.setattr(logging.getLogger("anyshift"), "propagate", True)
+    assert decode_text(text.encode(), "x.csv") == text
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_only_accent_may_stand_at_the_end_of_a_long_file(encoding):
+    text = "image.png,good\n" * 100_000 + "last.png,rayé"
+    assert decode_text(text.encode(encoding), "x.csv") == text
 
 
 @pytest.mark.parametrize(

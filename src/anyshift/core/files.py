@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import chardet
 import platformdirs
 
 from anyshift.core.errors import UserError
@@ -18,6 +20,7 @@ from anyshift.core.errors import UserError
 log = logging.getLogger(__name__)
 
 MAX_NESTING = 64  # levels of folders, and of JSON and TOML values
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def cache_root() -> Path:
@@ -28,27 +31,26 @@ def cache_root() -> Path:
 def decode_text(raw: bytes, name: str, encoding: str | None = None) -> str:
     """Decode `raw`, and end its lines with `\\n`.
 
-    Without an `encoding`, the bytes are UTF-8 or UTF-16 if they are valid as such, and otherwise
-    Windows-1252. A warning names any encoding but UTF-8 that was not asked for.
+    Without an `encoding`, it may be UTF-8, UTF-16 or Windows-1252. A warning names any encoding
+    but UTF-8 that was not asked for.
     """
     advice = "save it as UTF-8, or name a label file's encoding with --encoding"
-    # The standard library tells the UTF forms apart. Statistical detectors are not used, because
-    # they take short UTF-8 files for Windows-1252.
-    for codec in [encoding] if encoding else [json.detect_encoding(raw), "Windows-1252"]:
-        try:
-            text = raw.decode(codec)
-        except UnicodeError:
-            continue
-        if "\0" in text:
-            break
-        if not encoding and not codec.startswith("utf-8"):
-            log.warning(
-                f"{name}: it is not UTF-8, and was read as {codec.replace('utf', 'UTF')}. If its "
-                f"letters come out wrong, {advice} (cp1251 for Cyrillic, cp932 for Japanese)."
-            )
-        return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     tried = encoding or "UTF-8, UTF-16 or Windows-1252"
-    raise UserError(f"{name}: not text in {tried}. Please {advice}.")
+    not_text = UserError(f"{name}: not text in {tried}. Please {advice}.")
+    found = chardet.detect(raw, max_bytes=sys.maxsize, include_encodings=_ENCODINGS)["encoding"]
+    codec = encoding or found or "utf-8"
+    try:
+        text = raw.decode(codec)
+    except UnicodeError as error:
+        raise not_text from error
+    if "\0" in text:
+        raise not_text
+    if not encoding and not codec.lower().startswith(("ascii", "utf-8")):
+        log.warning(
+            f"{name}: it is not UTF-8, and was read as {codec}. If its letters come out wrong, "
+            f"{advice} (cp1251 for Cyrillic, cp932 for Japanese)."
+        )
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:

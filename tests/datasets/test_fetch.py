@@ -6,12 +6,12 @@ import hashlib
 import io
 import json
 import logging
+import socket
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-import httpx
 import pytest
 
 from anyshift.cli.fetch import fetch as fetch_command
@@ -28,15 +28,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         step = server.script.pop(0) if server.script else {}
-        server.ranges.append(self.headers["Range"])
+        server.requests += 1
         body, status = step.get("body", server.body), step.get("status", 200)
-        tag = f'"{hashlib.sha256(body).hexdigest()}"'
-        headers = {"ETag": tag, **step.get("headers", {})}
-        if self.headers["If-Range"] == tag and status == 200 and step.get("ranges", True):
-            start = step.get("start", int(self.headers["Range"][6:-1]))
-            span = f"{start}-{len(body) - 1}" if start < len(body) else "*"
-            headers["Content-Range"] = f"bytes {span}/{len(body)}"
-            status, body = 206 if start < len(body) else 416, body[start:]
+        headers = step.get("headers", {})
         self.send_response(status)
         for key, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(key, str(value))
@@ -59,14 +53,14 @@ def archive(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def _loopback_only(monkeypatch):
-    send = httpx.HTTPTransport.handle_request
+    look_up = socket.getaddrinfo
 
-    def guarded(transport, request):
-        assert request.url.host == "127.0.0.1"
-        return send(transport, request)
+    def guarded(host, *arguments, **options):
+        assert host == "127.0.0.1"
+        return look_up(host, *arguments, **options)
 
     monkeypatch.setenv("no_proxy", "*")
-    monkeypatch.setattr(httpx.HTTPTransport, "handle_request", guarded)
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 @pytest.fixture
@@ -83,7 +77,7 @@ def publish(monkeypatch):
 @pytest.fixture
 def server(archive, publish):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.body, server.script, server.ranges = archive, [], []
+        server.body, server.script, server.requests = archive, [], 0
         server.url = f"http://127.0.0.1:{server.server_port}/bar.tar.gz"
         checksum = f"sha256:{hashlib.sha256(archive).hexdigest()}"
         publish(url=server.url, published=COUNTS, checksum=checksum)
@@ -98,45 +92,12 @@ def test_a_fetched_benchmark_loads_and_is_not_fetched_twice(server, tmp_path):
     assert (found.counts, found.checked) == (COUNTS, True)
     assert BENCHMARKS["bar"](tmp_path).task("train").protocol["source"]["images"] == 18
     assert fetch("bar", tmp_path) == found
-    assert len(server.ranges) == 2
+    assert server.requests == 2
     assert {path.name for path in (tmp_path / ".downloads").iterdir()} <= {"bar.lock"}
 
 
-def test_a_flaky_connection_is_resumed_while_it_gains(server, tmp_path):
-    server.script = [{"cut": 1000}] * 5
-    assert fetch("bar", tmp_path).counts == COUNTS
-    assert server.ranges == [None, *(f"bytes={k}000-" for k in range(1, 6))]
-
-
-@pytest.mark.parametrize(
-    ("answers", "message"),
-    [
-        ([{"cut": 0}] * 3, "broke off after 1,000 bytes"),
-        ([{"status": 503}], "answered 503"),
-        ([{"body": b"<html>Quota exceeded</html>"}], "a web page"),
-    ],
-)
-def test_a_later_call_continues_where_one_failed(answers, message, server, tmp_path):
-    server.script = [{"cut": 1000}, *answers]
-    with pytest.raises(UserError, match=message):
-        fetch("bar", tmp_path)
-    assert fetch("bar", tmp_path).counts == COUNTS
-    assert server.ranges[-1] == "bytes=1000-"
-
-
-@pytest.mark.parametrize(
-    "script",
-    [
-        [{"cut": 1000}, {"ranges": False}],
-        [{"cut": 1000}, {"start": 500}],
-        [{"cut": 1000, "body": b"an older version" * 100}],
-        [{"headers": {"Content-Length": 10**6}}],
-        [{"headers": {"Content-Encoding": "gzip", "Content-Type": "text/html"}}],
-    ],
-    ids=["no ranges", "wrong range", "changed file", "already whole", "mislabelled"],
-)
-def test_odd_servers_still_give_the_right_bytes(script, server, tmp_path):
-    server.script = script
+def test_a_mislabelled_archive_is_stored_as_it_was_sent(server, tmp_path):
+    server.script = [{"headers": {"Content-Encoding": "gzip", "Content-Type": "text/html"}}]
     assert fetch("bar", tmp_path).counts == COUNTS
 
 
@@ -144,6 +105,7 @@ def test_odd_servers_still_give_the_right_bytes(script, server, tmp_path):
     ("answer", "message"),
     [
         ({"status": 404}, "answered 404 Not Found"),
+        ({"cut": 1000}, "broke off after 1,000 bytes"),
         ({"body": b"\n<!DOCTYPE html><p>Sign in"}, "sent a web page, not an archive"),
         ({"body": b"other bytes"}, "sha256 checksum is .* not the published"),
     ],
@@ -184,7 +146,7 @@ def test_a_full_disk_does_not_cost_the_download(server, tmp_path):
             patch.setattr(f"{library}.copyfileobj", full)
         fetch("bar", tmp_path)
     assert fetch("bar", tmp_path).counts == COUNTS
-    assert len(server.ranges) == 1
+    assert server.requests == 1
 
 
 def test_a_silent_server_is_reported(server, tmp_path, monkeypatch):
@@ -193,11 +155,17 @@ def test_a_silent_server_is_reported(server, tmp_path, monkeypatch):
         fetch("bar", tmp_path)
 
 
+@pytest.mark.parametrize("url", ["htp://127.0.0.1/a.zip", "http://127.0.0.1:x/a.zip", "://a.zip"])
+def test_an_unusable_address_is_named(url, tmp_path):
+    with pytest.raises(UserError, match=f"{url}: could not be downloaded"):
+        fetch("bar", tmp_path, url)
+
+
 def test_an_archive_from_disk_is_used_and_kept(server, archive, tmp_path):
     (path := tmp_path / "mine.tar.gz").write_bytes(archive)
     (tmp_path / "root/bar").mkdir(parents=True)
     assert fetch("bar", tmp_path / "root", path).counts == COUNTS
-    assert (path.read_bytes(), server.ranges) == (archive, [])
+    assert (path.read_bytes(), server.requests) == (archive, 0)
     with pytest.raises(UserError, match="does not hold utkface"):
         fetch("utkface", tmp_path / "root", path)
     with pytest.raises(UserError, match=r"absent\.zip: no such archive"):
@@ -213,7 +181,7 @@ def test_the_users_files_are_never_replaced(server, tmp_path):
     (tmp_path / "bar/test/diving_6.jpg").unlink()
     with pytest.raises(UserError, match="test has 8 images in place of 9"):
         fetch("bar", tmp_path)
-    assert (notes.read_text(), server.ranges) == ("mine", [])
+    assert (notes.read_text(), server.requests) == ("mine", 0)
 
 
 def test_a_root_that_is_a_file_is_named(server, tmp_path):

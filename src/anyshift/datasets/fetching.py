@@ -113,7 +113,7 @@ def _install(dataset: Dataset, root: Path, source: str) -> None:
 
 
 def _download_and_unpack(dataset: Dataset, url: str, work: Path, staging: Path) -> None:
-    # Named after the address, so that bytes from two addresses are never joined.
+    # Named after the address, so that one address's archive is never taken for another's.
     archive = work / f"{dataset.name}-{derive_seed(url) % 16**8:08x}"
     if not archive.exists():  # else an earlier call was stopped while unpacking
         log.info(f"Downloading {dataset.name} from {url}")

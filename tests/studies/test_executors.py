@@ -97,8 +97,9 @@ def test_two_workers_agree_with_one(root, tmp_path):
 
 @pytest.mark.slow
 @on_linux
-def test_a_killed_local_worker_is_replaced(file, root, tmp_path, expected):
-    assert disturbed(tmp_path, [signal.SIGKILL], file, data=root, workers=2).failed == {}
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+def test_a_killed_local_worker_is_replaced(name, file, root, tmp_path, expected):
+    assert disturbed(tmp_path, [signal.Signals[name]], file, data=root, workers=2).failed == {}
     assert outcome(tmp_path) == expected
 
 

@@ -4,18 +4,19 @@ import itertools
 import logging
 import multiprocessing
 import os
+import signal
 import threading
 from collections import Counter, deque
 from collections.abc import Sequence
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from typing import Any
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing import connection
 
 import torch
 
 from anyshift.core.errors import UserError
 from anyshift.encoders.devices import pick_device
-from anyshift.studies.executors import EXECUTORS, RETRIES, EndedJobs, Executor
+from anyshift.studies.executors import EXECUTORS, RETRIES, EndedJobs, Executor, last_line
 from anyshift.studies.jobs import Job, run_job
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Local(Executor):
     def run(self, jobs: Sequence[Job]) -> EndedJobs:
         devices = self.devices()[: len(jobs)]
         if len(devices) > 1:
-            yield from _run_in_workers(jobs, [_Worker(name, self.threads) for name in devices])
+            yield from _run_in_workers(jobs, devices, self.threads)
             return
         for job in jobs:
             log.info(f"Starting {job.label}")
@@ -54,78 +55,65 @@ class Local(Executor):
             yield job, None
 
 
-class _Worker:
-    def __init__(self, device: str, threads: int) -> None:
-        self.arguments = device, threads
-        self.process: Any = None
-
-    def give(self, job: Job) -> None:
-        if self.process is None:
-            # A forked copy of a process that has used threads or CUDA may hang.
-            context = multiprocessing.get_context("spawn")
-            self.pipe, theirs = context.Pipe()
-            self.process = context.Process(target=_serve, args=(theirs, *self.arguments))
-            self.process.start()
-            theirs.close()
-        self.job = job
-        with suppress(OSError):  # `outcome` finds that it has died
-            self.pipe.send(job)
-
-    def outcome(self) -> str | None:
-        try:
-            return self.pipe.recv()
-        except (EOFError, OSError):
-            self.process.join()
-            code, self.process = self.process.exitcode, None
-            return f"Its process died with exit code {code}. If memory ran out, lower --workers."
-
-    def stop(self) -> None:
-        if self.process is not None:
-            self.pipe.close()
-            self.process.terminate()  # a run that is training saves its checkpoint first
-
-
-def _run_in_workers(jobs: Sequence[Job], workers: list[_Worker]) -> EndedJobs:
-    queue, idle = deque(jobs), list(workers)
-    busy: dict[Any, _Worker] = {}
+def _run_in_workers(jobs: Sequence[Job], devices: list[str], threads: int) -> EndedJobs:
+    """Give each device a pool of one process, since a process that dies breaks its whole pool."""
+    context = multiprocessing.get_context("spawn")  # a fork that has used threads or CUDA may hang
+    stop_reader, stop_writer = context.Pipe(duplex=False)
+    queue, idle = deque(jobs), list(range(len(devices)))
+    busy: dict[Future[None], tuple[Job, int]] = {}
     deaths: Counter[str] = Counter()
-    log.info(f"Running {len(workers)} at a time")
+
+    def new_pool() -> ProcessPoolExecutor:
+        return ProcessPoolExecutor(1, context, _start_worker, (stop_reader,))
+
+    pools = [new_pool() for _ in devices]
+    log.info(f"Running {len(pools)} at a time")
     try:
         while queue or busy:
             while queue and idle:
-                worker = idle.pop(0)
-                worker.give(queue.popleft())
-                busy[worker.pipe] = worker
-                log.info(f"Starting {worker.job.label}")
-            for pipe in wait(list(busy)):
-                idle.append(worker := busy.pop(pipe))
-                job, cause = worker.job, worker.outcome()
-                if cause and deaths[job.key] < RETRIES:
+                job, worker = queue[0], idle[0]
+                try:
+                    future = pools[worker].submit(_work, job, devices[worker], threads)
+                except BrokenProcessPool:
+                    pools[worker] = new_pool()
+                else:
+                    busy[future] = queue.popleft(), idle.pop(0)
+                    log.info(f"Starting {job.label}")
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                job, worker = busy.pop(future)
+                idle.append(worker)
+                if not isinstance(error := future.exception(), BrokenProcessPool):
+                    yield job, last_line(error) if error else None
+                elif deaths[job.key] < RETRIES:
                     deaths[job.key] += 1
                     queue.appendleft(job)
                 else:
-                    yield job, cause
+                    yield job, "Its process died. If memory ran out, lower --workers."
     finally:
-        for worker in workers:
-            worker.stop()
-        for worker in workers:
-            if worker.process is not None:
-                worker.process.join()
+        stop_writer.close()
+        for pool in pools:
+            pool.shutdown(cancel_futures=True)
 
 
-def _serve(pipe: Connection, device: str, threads: int) -> None:
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    with suppress(KeyboardInterrupt, EOFError, ConnectionError):
-        while True:
-            run_job(pipe.recv(), device, threads)
-            pipe.send(None)
-
-
-def _die_with_parent() -> None:
-    """Exit when the parent does, as an orphan would hold its run's lock and go on training."""
-    if parent := multiprocessing.parent_process():
-        parent.join()
+def _work(job: Job, device: str, threads: int) -> None:
+    try:
+        run_job(job, device, threads)
+    except KeyboardInterrupt:  # training has saved its checkpoint, and a new worker can go on
         os._exit(1)
+
+
+def _start_worker(stop_reader: connection.Connection) -> None:
+    """End this worker once the parent closes the pipe or dies. A pool leaves it running."""
+
+    def watch() -> None:
+        connection.wait([stop_reader])
+        signal.raise_signal(signal.SIGTERM)  # a run that is training saves its checkpoint first
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)  # an orphan would hold its run's lock
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers Ctrl-C
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _cores() -> int:

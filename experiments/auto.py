@@ -1,7 +1,8 @@
 """How good is the default? `python experiments/auto.py DATA_ROOT [RUN ...]`.
 
 A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:erm`, or `student`. Without any, all that
-have no result yet are made.
+have no result yet are made. The adapter `auto` is told each target's class shares, to the nearest
+5%.
 """
 
 import argparse
@@ -24,8 +25,16 @@ LESSONS = 600  # unlabelled images of each target that the student sees
 STUDENT_TEST = 1000  # the next ones
 
 
+def stated_shares(model: anyshift.Model, images: ImageSet) -> dict[str, float]:
+    """Return the target's own class shares to the nearest 5%, as a user might state them."""
+    names = np.array(images.classes)[images.labels]
+    return {name: round(20 * float(np.mean(names == name))) / 20 for name in model.classes}
+
+
 def answers(model: anyshift.Model, images: ImageSet, adapter: str) -> dict[str, bool]:
-    rows = anyshift.predict(model, images.replace(labels=np.full(len(images), -1)), adapt=adapter)
+    shares = stated_shares(model, images) if adapter == "auto" else None
+    unlabelled = images.replace(labels=np.full(len(images), -1))
+    rows = anyshift.predict(model, unlabelled, adapt=adapter, shares=shares)
     truth = dict(zip(images.paths, images.labels, strict=True))
     return {row.path: row.label == images.classes[truth[row.path]] for row in rows}
 

@@ -26,6 +26,8 @@ from anyshift.encoders.architectures.probe import Probe
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.field.choose import Chooser
 from anyshift.field.refit import FieldSpace
+from anyshift.field.update import source_head
+from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 
 MIN_SPEED, BATCH_SIZE = 50, 8
@@ -61,7 +63,8 @@ def every_core_filled() -> Iterator[None]:
 
 def train_for_field(root: Path, out: Path, cache: str, *flags: Any) -> dict[str, Any]:
     """Train on blood cells with another laboratory's images, and return the time and the plan."""
-    words = "--out", out, "--overwrite", "--field", root / "blood" / "bccd", *flags
+    field = "--field", root / "blood" / "bccd", "--shares", "even"
+    words = "--out", out, "--overwrite", *field, *flags
     taken = command("train", root / "blood" / "barcelona", *words, ANYSHIFT_CACHE=cache)
     return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}
 
@@ -95,7 +98,7 @@ def field_work(root: Path, runs: Path) -> dict[str, float]:
     """Time `label` and `update` on 1,000 cached images, and their arithmetic on many more."""
     direction = next(x for x in DIRECTIONS if x.target == "barcelona")
     model, field = direction.model("default", root, runs), root / "blood" / "barcelona"
-    features, head = model.embed(field), model.classifier.head_matrix().numpy()
+    features, head = model.embed(field), source_head(model.active_site)
     with tempfile.TemporaryDirectory() as folder:
         labels = Path(folder, "labels.csv")
         given = runs / f"default-{direction.name}", field, "--labels", labels
@@ -135,17 +138,15 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
     """Return the images a second of each model, from pixels and without the feature cache."""
     siglip = Probe(create_backbone(SIGLIP), 2).eval()
     models = {
-        "siglip": anyshift.Model(siglip, ("a", "b"), Decoding(size=224)),
+        "siglip": new_model(siglip, ("a", "b"), Decoding(size=224)),
         "default": PAIRS[0].model("default", root, runs),
         "fast": anyshift.load(runs / "fast-blood"),
     }
 
     def rival(model: anyshift.Model) -> Callable[[], Any]:
-        predictor, rng = Predictor(model.classifier, cache=False), np.random.default_rng(0)
+        predictor, rng = Predictor(model, cache=False), np.random.default_rng(0)
         shape = BATCH_SIZE, model.decoding.size, model.decoding.size, 3
-        return lambda: predictor.step(
-            predictor.classifier.prepare(rng.integers(256, size=shape, dtype=np.uint8))
-        )
+        return lambda: predictor.step(rng.integers(256, size=shape, dtype=np.uint8))
 
     times = in_turns({name: rival(model) for name, model in models.items()}, 3)
     return {name: round(BATCH_SIZE / value, 1) for name, value in times.items()}

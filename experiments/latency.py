@@ -14,13 +14,14 @@ from functools import partial
 from pathlib import Path
 
 import httpx
+import numpy as np
 from PIL import Image
 from speed import RESULTS, in_turns
 
 import anyshift
 from anyshift.core.files import write_json
 from anyshift.data import decode
-from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.embed import Embedder
 from anyshift.studies.provenance import provenance
 
 ROUNDS = 36  # so that the stream's adapter has fitted once
@@ -30,9 +31,10 @@ CACHED_IMAGES = 300
 def one_image(run: Path, files: list[Path]) -> dict[str, float]:
     """Return the seconds for one image, by each way of asking."""
     model, unseen = anyshift.load(run), iter(files)
-    x = model.classifier.prepare(decode(files[0], model.decoding)[None])
-    encoder = FrozenEncoder(model.classifier.backbone, cache=False)  # in int8, as the model runs
+    pixels = np.stack([decode(files[0], model.decoding)])
+    embedder = Embedder(model.classifier)  # in int8, as the model runs
     command = [sys.executable, "-m", "anyshift", "serve", run, "--port", "0", "--device", "cpu"]
+    command += ["--adapt", "auto", "--shares", "even"]  # which only a stream uses
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr or () if "Serving on" in line).split()[-1]
@@ -42,7 +44,7 @@ def one_image(run: Path, files: list[Path]) -> dict[str, float]:
                     client.post(route, content=next(unseen).read_bytes()).raise_for_status()
 
                 rivals = {
-                    "forward": lambda: encoder.encode(x),
+                    "forward": lambda: embedder.of_pixels(pixels),
                     "picture": lambda: model.predict(Image.open(next(unseen)), device="cpu"),
                     "file": lambda: model.predict(next(unseen), device="cpu"),
                     "request": partial(post, "/predict"),

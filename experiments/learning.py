@@ -60,7 +60,7 @@ def measure(run: str, root: Path, folder: Path) -> dict[str, Any]:
     record = folder / run / "run.json"
     stale = record.exists() and read_json(record)["revisions"] != revisions(run)
     model = anyshift.train(source, folder / run, settings=settings, device="cpu", overwrite=stale)
-    (score,) = anyshift.evaluate(model, unseen, device="cpu").targets
+    (score,) = anyshift.evaluate(model, unseen, adapt=model.adapter, device="cpu").targets
     return {
         "settings": settings,
         "revisions": revisions(run),

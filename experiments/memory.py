@@ -24,6 +24,7 @@ from anyshift.data import Decoding
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, create_backbone
 from anyshift.methods import METHODS
+from anyshift.model.model import new_model
 from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "memory.json"
@@ -53,8 +54,8 @@ def predicting_peak(folder: Path, size: int) -> int:
     """The whole process, from an empty cache to the CSV file."""
     os.environ["ANYSHIFT_CACHE"] = str(folder.parent / "cache")
     classifier = Classifier(create_backbone(DEFAULT_BACKBONE, size), 7).eval()
-    model = anyshift.Model(classifier, tuple("abcdefg"), Decoding(size=size), "ttbn", {})
-    anyshift.predict(model, folder, out=folder.parent / "labels.csv", device="cpu")
+    model = new_model(classifier, tuple("abcdefg"), Decoding(size=size))
+    anyshift.predict(model, folder, out=folder.parent / "labels.csv", adapt="ttbn", device="cpu")
     return megabytes("VmHWM")
 
 

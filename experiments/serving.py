@@ -29,9 +29,9 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import anyshift
-from anyshift.adapters import create_adapter
 from anyshift.core.files import write_json
 from anyshift.data import decode
+from anyshift.model.predictor import open_predictor
 from anyshift.studies.provenance import provenance
 from anyshift.testing import stripes
 
@@ -59,7 +59,10 @@ def pictures(client: int) -> list[bytes]:
 
 
 def script(model: anyshift.Model, adapt: str, client: int) -> Script:
-    adapter, files, turns = create_adapter(adapt, model.classifier), pictures(client), []
+    adapter = open_predictor(
+        model, adapt, "even" if adapt == "auto" else None, device="cpu"
+    ).adapter
+    files, turns = pictures(client), []
     for start in range(0, len(files), FILES):
         part = files[start : start + FILES]
         x = model.classifier.prepare(np.stack([decode(file, model.decoding) for file in part]))
@@ -71,7 +74,7 @@ def script(model: anyshift.Model, adapt: str, client: int) -> Script:
 def server(run: Path, adapt: str, folder: str) -> Iterator[tuple[str, int]]:
     flags = ["--port=0", f"--adapt={adapt}", "--device=cpu", "--max-body-mb=1"]
     flags += [f"--log={folder}/log.jsonl", f"--state={folder}/state", f"--collect={folder}/review"]
-    flags += [f"--min-confidence={MIN_CONFIDENCE}"]
+    flags += [f"--min-confidence={MIN_CONFIDENCE}"] + ["--shares=even"] * (adapt == "auto")
     command = [sys.executable, "-m", "anyshift", "serve", str(run), *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
         try:

@@ -27,7 +27,6 @@ import anyshift
 from anyshift.adapters import create_adapter
 from anyshift.core.files import read_json, write_json
 from anyshift.data import Decoding, load_images
-from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, create_backbone
 from anyshift.encoders.devices import pick_device, place
 from anyshift.encoders.frozen import FrozenEncoder
@@ -146,8 +145,7 @@ def features(photos: Path) -> dict[str, float]:
     for name in ("float32", "int8"):
         encoder = place(create_backbone(ENCODER, int8=name == "int8"), cpu)
         encoder.freeze_all()
-        x = encoder.normalize(to_images(pixels, cpu))
-        rivals[name] = partial(FrozenEncoder(encoder).encode if name == "int8" else encoder, x)
+        rivals[name] = partial(FrozenEncoder(encoder, cpu).encode, pixels)
     return rates(len(pixels), in_turns(rivals, rounds=7))
 
 

@@ -84,7 +84,7 @@ def command(capsys):
 @pytest.fixture(scope="session")
 def tiny_siglip(tmp_path_factory):
     """The folder of an untrained encoder with a text tower, as text. Do not change it."""
-    from tests.encoders import save_encoder
+    from tests.hub_models import save_encoder
 
     folder = tmp_path_factory.mktemp("siglip")
     save_encoder("siglip", folder)
@@ -94,7 +94,7 @@ def tiny_siglip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_vit(tmp_path_factory):
     """The folder of another such encoder, with no text tower. Do not change it."""
-    from tests.encoders import save_encoder
+    from tests.hub_models import save_encoder
 
     folder = tmp_path_factory.mktemp("vit")
     save_encoder("vit", folder)

@@ -39,7 +39,7 @@ jobs:
       - name: Run the portable tests
         run: >-
           python scripts/run.py pytest -n 2
-          tests/adapters tests/cli tests/embeddings tests/models tests/stored tests/transforms
+          tests/adapters tests/cli tests/encoders tests/heads tests/model tests/stored tests/transforms
           tests/data/test_hub.py
         env:
           PYTHONUTF8: "1" # the tests read text in the default encoding

@@ -42,8 +42,9 @@ def test_train_evaluate_predict(command, stripes_folder, tmp_path):
 
     result = json.loads(command("evaluate", run, stripes_folder, "--json")[1])
     (target,) = result["targets"]
-    assert (result["adapter"], target["name"], target["images"]) == ("ttbn", "stripes", 48)
-    assert "Adapter none" in command("evaluate", run, stripes_folder, "--adapt=none")[1]
+    assert (result["adapter"], target["name"], target["images"]) == ("none", "stripes", 48)
+    assert result["with_published_adapter"]["adapter"] == "ttbn"
+    assert "Adapter ttbn" in command("evaluate", run, stripes_folder, "--adapt=ttbn")[1]
 
     assert command("predict", run, stripes_folder, "--out", tmp_path / "p.csv")[0] == 0
     rows = [line.split(",") for line in (tmp_path / "p.csv").read_text().splitlines()[1:]]

@@ -46,14 +46,14 @@ def test_only_what_is_still_true_is_kept(stripes_run, tmp_path):
     same, head, norms = (anyshift.load(tmp_path / name) for name in ("none", "t3a", "ttbn"))
     assert same.info["validation"] == source.info["validation"]
     assert same.temperature == norms.temperature == source.temperature != 1
-    assert torch.equal(head.classifier.reference.features, source.classifier.reference.features)
-    assert norms.classifier.reference is None
+    assert torch.equal(head.active_site.source.features, source.active_site.source.features)
+    assert len(norms.active_site.source) == 0
     assert head.info["validation"] is norms.info["validation"] is None
 
     again = anyshift.adapt(norms, CLEAR, out=tmp_path / "again", adapt="tent")
     first, second = again.info["adaptations"]
     assert (first["adapter"], first["data"]["name"], second["adapter"]) == ("ttbn", "pale", "tent")
-    assert first["validation_before"] == source.info["validation"]
+    assert again.at_site("source").info["validation"] == source.info["validation"]
 
 
 def test_no_model_is_lost(stripes_run, tmp_path):
@@ -74,6 +74,8 @@ def test_no_model_is_lost(stripes_run, tmp_path):
     assert set(contents(other)) == {
         "model.json",
         "model.safetensors",
+        "sites.safetensors",
+        "reference.safetensors",
         "memory.safetensors",
         "README.md",
         "notes.txt",
@@ -97,6 +99,11 @@ def test_the_command(command, stripes_run, stripes_folder, tmp_path):
     assert (record["settings"], record["data"]["images"]) == ({"momentum": 0.3}, 48)
 
 
-def test_the_default_adapter_is_auto(command, stripes_run, stripes_folder, tmp_path):
-    assert command("adapt", stripes_run, stripes_folder, "--out", tmp_path / "new")[0] == 0
+def test_the_default_adapter_is_auto_and_asks_for_the_shares(
+    command, stripes_run, stripes_folder, tmp_path
+):
+    arguments = "adapt", stripes_run, stripes_folder, "--out", tmp_path / "new"
+    code, _, said = command(*arguments)
+    assert (code, "--shares even" in said, (tmp_path / "new").exists()) == (2, True, False)
+    assert command(*arguments, "--shares", "even")[0] == 0
     assert anyshift.load(tmp_path / "new").info["adaptations"][0]["adapter"] == "auto"

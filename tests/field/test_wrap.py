@@ -1,7 +1,11 @@
 """Classifiers that anyshift did not train."""
 
 import json
+import subprocess
+import sys
+from contextlib import contextmanager
 
+import httpx
 import numpy as np
 import onnxruntime
 import pytest
@@ -13,8 +17,7 @@ from torch import nn
 import anyshift
 from anyshift import UserError
 from anyshift.testing import stripes
-from tests.encoders import save_encoder
-from tests.surface import server
+from tests.hub_models import save_encoder
 from tests.tiny import write_folders
 
 CLASSES = ["grid", "across", "down"]  # not in the order of the folders
@@ -30,6 +33,22 @@ def as_input(pixels):
 def outputs(module):
     found = module.eval()(as_input(PIXELS))
     return getattr(found, "logits", found)
+
+
+@contextmanager
+def server(*arguments):
+    """Run `anyshift serve` on a free port of this machine, and yield a client of it."""
+    line = [sys.executable, "-m", "anyshift", "serve", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while "Serving on" not in (last := process.stderr.readline()):
+                said += last
+                assert last, f"the server stopped: {said}"
+            with httpx.Client(base_url=last.split()[-1], trust_env=False, timeout=120) as client:
+                yield client
+        finally:
+            process.terminate()
 
 
 def plainly_trained_resnet():

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import anyshift
+from anyshift.core.files import read_json, write_json
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.methods.iai import branch_similarity, per_branch
 from anyshift.testing import stripes
@@ -124,4 +125,5 @@ def test_the_default_does_not_reweight_maps_of_one_position(backbone, size, aske
 def test_a_command_finds_the_run_that_it_made_when_reweighting_was_always_on(tmp_path):
     settings = QUICK | {"method": "iai", "epochs": 1}
     earlier = anyshift.train(stripes(24), tmp_path, settings=settings | {"iai.reweight": True})
+    write_json(tmp_path / "run.json", read_json(tmp_path / "run.json") | {"format": 1})
     assert anyshift.train(stripes(24), tmp_path, settings=settings).info == earlier.info

@@ -19,7 +19,9 @@ from anyshift.data import ImageSet, load_images
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.evaluation.metrics import exact_interval
+from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
+from anyshift.model.rows import Learnt
 from anyshift.report import write_report
 from anyshift.report.curves import all_curves
 from anyshift.report.scoring import Scoring, score_set
@@ -53,9 +55,13 @@ def test_accuracies_are_those_of_evaluate(iai):
     expected = anyshift.evaluate(iai.run, iai.target, adapt="ttbn", batch_size=8).targets[0]
     section = sections(iai.page)["accuracy"]
     overview, *breakdowns, _, by_class = tables(section)
-    shares = expected.accuracy, expected.balanced_accuracy, expected.worst_group_accuracy
+    shares = (
+        expected.known_class_accuracy,
+        expected.balanced_accuracy,
+        expected.worst_group_accuracy,
+    )
     interval = "{:.0%} to {:.0%}".format(
-        *exact_interval(right := round(18 * shares[0]), 24 - right)
+        *exact_interval(right := round(24 * expected.accuracy), 24 - right)
     )
     assert overview[2][:5] == [expected.name, "ttbn", "24", f"{right / 24:.1%}", interval]
     assert overview[2][5:] == [f"{share:.1%}" for share in shares]
@@ -63,7 +69,7 @@ def test_accuracies_are_those_of_evaluate(iai):
         k: f"{v:.1%}" for k, v in expected.recall.items()
     }
     shown = {t[0][0].lower(): {r[0]: r[-1] for r in t[1:] if r[-1] != "–"} for t in breakdowns}
-    counts = {"<b>0": 12, "<b>1": 6, "g0": 4, "g1": 4, "g2": 4, "g3": 3, "g4": 3}
+    counts = {"<b>0": 12, "<b>1": 12, "g0": 5, "g1": 5, "g2": 5, "g3": 5, "g4": 4}
     counts |= dict.fromkeys(iai.names, 6)
     assert shown == {
         column: {key: f"{value:.1%} of {counts[key]}" for key, value in values.items()}
@@ -92,9 +98,9 @@ class Surveyor(Adapter):
 def test_any_adapter_surveys_before_its_answers_and_its_heat_maps(iai):
     images = load_images(iai.target, iai.model.decoding)
     scoring = Scoring(None, None, batch_size=8, seed=0, device="cpu")
-    predictor = Predictor(iai.model.classifier, device="cpu")
+    predictor = Predictor(iai.model, device="cpu")
     predictor.adapter = Surveyor(iai.model.classifier)
-    scored = score_set(iai.model, predictor, images, scoring, np.empty(0))
+    scored = score_set(iai.model, predictor, images, scoring, Learnt())
     assert {mistake.answer for mistake in scored.mistakes} == {iai.model.classes[-1]}
 
 
@@ -179,7 +185,7 @@ def test_an_unfinished_run_gets_its_curves(iai, tmp_path):
 
 def test_without_its_images_the_page_asks_for_data(iai, tmp_path):
     data = iai.model.info["data"] | {"sources": [str(tmp_path / "gone")]}
-    dataclasses.replace(iai.model, info=iai.model.info | {"data": data}).save(tmp_path)
+    dataclasses.replace(iai.model, record=iai.model.record | {"data": data}).save(tmp_path)
     page = read(write_report(tmp_path, tmp_path / "a.html"))
     assert not set(SCORED) & set(sections(page))
     notice = text(page.find(".//p[@class='notice']"))
@@ -188,8 +194,8 @@ def test_without_its_images_the_page_asks_for_data(iai, tmp_path):
 
 
 def test_another_split_does_not_pass_for_the_held_out_images(iai, tmp_path):
-    info = iai.model.info | {"settings": iai.model.info["settings"] | {"seed": 1}}
-    page = read(write_report(dataclasses.replace(iai.model, info=info), tmp_path / "a.html"))
+    record = iai.model.record | {"settings": iai.model.info["settings"] | {"seed": 1}}
+    page = read(write_report(dataclasses.replace(iai.model, record=record), tmp_path / "a.html"))
     assert not set(SCORED) & set(sections(page))
     assert "moved or changed" in text(page)
 
@@ -197,7 +203,7 @@ def test_another_split_does_not_pass_for_the_held_out_images(iai, tmp_path):
 def test_your_own_module_is_scored_only_when_it_is_given(iai, tmp_path):
     module = nn.Conv2d(3, 4, 3)
     classifier = Classifier(create_backbone(module, 32), 3)
-    dataclasses.replace(iai.model, classifier=classifier).save(tmp_path)
+    new_model(classifier, iai.names, iai.model.decoding, record=iai.model.record).save(tmp_path)
     assert "your own module" in text(read(write_report(tmp_path, tmp_path / "a.html")))
     page = read(write_report(tmp_path, tmp_path / "a.html", iai.target, backbone=module))
     assert set(SCORED) < set(sections(page))
@@ -208,7 +214,7 @@ def test_a_thousand_classes_give_a_small_page(iai, tmp_path):
     names = [f"class {number}" for number in range(1000)]
     pixels = np.random.default_rng(0).integers(0, 256, (1000, SIZE, SIZE, 3), dtype=np.uint8)
     images = ImageSet.from_arrays(pixels, np.arange(1000), names)
-    model = anyshift.Model(Classifier(tiny_backbone(), 1000), tuple(names), images.decoding)
+    model = new_model(Classifier(tiny_backbone(), 1000), tuple(names), images.decoding)
     file = write_report(model, tmp_path / "a.html", images, images)
 
     found = sections(read(file))

@@ -4,10 +4,11 @@ import torch
 from torch import nn
 
 from anyshift.adapters import ADAPTERS
-from anyshift.data import ImageSet
+from anyshift.data import Decoding, ImageSet
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.architectures.branched import BranchedClassifier
 from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 from anyshift.report.saliency import explain_answers, occlusion_map
 from tests.tiny import SIZE, tiny_backbone
@@ -17,8 +18,13 @@ def noise(count, size=SIZE):
     return np.random.default_rng(0).integers(0, 256, (count, size, size, 3), dtype=np.uint8)
 
 
+def model_of(classifier):
+    names = [f"c{number}" for number in range(classifier.head.out_features)]
+    return new_model(classifier, names, Decoding(size=classifier.backbone.spec.size))
+
+
 def plain_map(classifier, image, label):
-    return occlusion_map(Predictor(classifier, device="cpu"), image[None], 0, label)
+    return occlusion_map(Predictor(model_of(classifier), device="cpu"), image[None], 0, label)
 
 
 class OnePixel(nn.Module):
@@ -61,7 +67,7 @@ IMAGES, ORDER = ImageSet.from_arrays(noise(12)), np.arange(12)[::-1].copy()
 
 def tiny_predictor(name, **settings):
     torch.manual_seed(0)
-    return Predictor(Classifier(tiny_backbone(), 3), name, settings, "cpu")
+    return Predictor(model_of(Classifier(tiny_backbone(), 3)), name, settings, "cpu")
 
 
 @pytest.mark.parametrize("name", list(ADAPTERS))

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import sys
 
@@ -11,12 +10,15 @@ from torch import nn
 
 import anyshift
 from anyshift import AnyshiftError, UserError
-from anyshift.adapters import create_adapter
 from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import ARCHITECTURES
 from anyshift.encoders.backbones.base import Backbone, Stage
 from anyshift.exporting import graph
-from tests.serving.models import NAMES, answers, noise, tiny_model, tiny_vit
+from anyshift.field.adapt import adapt_and_freeze
+from anyshift.field.sites import site_to_write
+from anyshift.heads.rule import Rule
+from anyshift.model.predictor import Predictor
+from tests.serving.models import NAMES, answers, edited, noise, tiny_model, tiny_vit
 from tests.tiny import tiny_backbone
 
 
@@ -42,9 +44,8 @@ def test_each_architecture_gives_its_answers_with_adapted_statistics(tmp_path, a
     if architecture == "branched":
         model.classifier.w.copy_(torch.tensor([0.2, 3.0]))
     pixels = noise(5, high=90)
-    adapter = create_adapter("ttbn", model.classifier, {"momentum": 1})
-    adapter.predict(model.classifier.prepare(pixels))
-    adapted = dataclasses.replace(model, classifier=adapter.frozen())
+    predictor = Predictor(site_to_write(model, None), "ttbn", {"momentum": 1}, "cpu")
+    adapted = adapt_and_freeze(predictor, ImageSet.from_arrays(pixels))
 
     found = graph.Runtime(anyshift.export(adapted, tmp_path / "m.onnx").path).probabilities(pixels)
     assert found == pytest.approx(answers(adapted, pixels), abs=1e-5)
@@ -52,11 +53,10 @@ def test_each_architecture_gives_its_answers_with_adapted_statistics(tmp_path, a
 
 
 def test_a_probe_on_a_transformer_in_float_and_in_int8(tmp_path, monkeypatch, caplog):
-    model, pixels = tiny_model("probe", tiny_vit, temperature=0.05, adapter="t3a"), noise(7)
+    model, pixels = tiny_model("probe", tiny_vit, temperature=0.05), noise(7)
     expected = answers(model, pixels)
     result = anyshift.export(model, tmp_path / "float.onnx")
     assert graph.Runtime(result.path).probabilities(pixels) == pytest.approx(expected, abs=1e-4)
-    assert "does not adapt" in caplog.text and "anyshift adapt" in caplog.text
     properties = graph.Runtime(result.path).session.get_modelmeta().custom_metadata_map
     assert json.loads(properties["classes"]) == list(NAMES)
 
@@ -70,7 +70,7 @@ def test_a_probe_on_a_transformer_in_float_and_in_int8(tmp_path, monkeypatch, ca
 
 def test_the_file_stands_alone(stripes_onnx):
     session = graph.Runtime(stripes_onnx.path).session
-    (images,), (probabilities,) = session.get_inputs(), session.get_outputs()
+    (images,), (probabilities, _) = session.get_inputs(), session.get_outputs()
     assert (images.name, images.type) == ("images", "tensor(uint8)")
     assert (images.shape, probabilities.shape) == (["batch", 32, 32, 3], ["batch", 3])
     properties = session.get_modelmeta().custom_metadata_map
@@ -87,9 +87,9 @@ def test_int8_reports_what_it_costs(
     reusing(stripes_onnx.path, monkeypatch)
     out = tmp_path / "int8.onnx"
     arguments = ["export", stripes_run, "--out", out, "--int8", "--data", stripes_folder]
-    code, output, messages = command(*arguments, "--json")
+    code, output, _ = command(*arguments, "--json")
     report = json.loads(output)
-    assert code == 0 and "does not adapt" not in messages
+    assert code == 0
     assert report["bytes"] == out.stat().st_size < stripes_onnx.bytes / 2
 
     model, file = anyshift.load(stripes_run), graph.Runtime(out)
@@ -105,9 +105,7 @@ def test_a_wrong_graph_replaces_nothing(tmp_path, monkeypatch, stripes_run, stri
     model = anyshift.load(stripes_run)
     (out := tmp_path / "model.onnx").write_text("the last good export")
     with pytest.raises(AnyshiftError, match="does not give the model's answers"):
-        anyshift.export(
-            dataclasses.replace(model, temperature=model.temperature * 1.1), out, overwrite=True
-        )
+        anyshift.export(edited(model, temperature=model.temperature * 1.1), out, overwrite=True)
     assert list(tmp_path.iterdir()) == [out] and out.read_text() == "the last good export"
 
 
@@ -148,12 +146,17 @@ def test_a_missing_extra_names_its_install_command(tmp_path, monkeypatch):
         anyshift.serve(tmp_path)
 
 
-def test_a_trained_model_has_the_one_output_that_released_programs_unpack(
-    stripes_onnx, stripes_run, tmp_path
-):
+def test_the_file_gives_novelty_unless_that_is_declined(stripes_onnx, stripes_run, tmp_path):
     def outputs(export):
         return [x.name for x in onnxruntime.InferenceSession(export.path).get_outputs()]
 
-    assert outputs(stripes_onnx) == ["probabilities"]
-    asked = anyshift.export(stripes_run, tmp_path / "model.onnx", novelty=True)
-    assert outputs(asked) == ["probabilities", "novelty"]
+    assert outputs(stripes_onnx) == ["probabilities", "novelty"]
+    plain = anyshift.export(stripes_run, tmp_path / "model.onnx", novelty=False)
+    assert outputs(plain) == ["probabilities"]
+
+
+def test_a_guarantee_is_never_exported_in_int8(tmp_path):
+    model = tiny_model(rule=Rule(min_confidence=0.5, guarantees=("Few errors.",)), float32=True)
+    with pytest.raises(UserError, match="would not hold in int8"):
+        anyshift.export(model, tmp_path / "m.onnx", int8=True, data=noise(4))
+    assert not list(tmp_path.iterdir())

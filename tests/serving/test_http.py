@@ -26,11 +26,11 @@ def anyio_backend():
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny_model(temperature=0.2, adapter="ttbn")
+    return tiny_model(temperature=0.2)
 
 
 def connect(model, token=None, **limits):
-    app = create_app(Streams(model, device="cpu", limits=Limits(**limits)), token)
+    app = create_app(Streams(model, "ttbn", device="cpu", limits=Limits(**limits)), token)
     return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://test")
 
 
@@ -214,7 +214,10 @@ async def test_the_page_and_the_openapi_document(model):
     ("flags", "cause"),
     [
         (["--adapt", "ttnb"], "Did you mean 'ttbn'"),
-        (["--set", "momentum=1"], "Unknown setting"),
+        (["--adapt", "none", "--set", "momentum=1"], "Unknown setting"),
+        (["--set", "momentum=1"], "name the adapter"),
+        (["--adapt", "auto"], "--shares"),
+        (["--site", "sorce"], "Did you mean 'source'"),
         (["--token", ""], "must be printable"),
         (["--max-body-mb", "0"], "max_body_mb"),
     ],

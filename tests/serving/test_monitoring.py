@@ -13,7 +13,6 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 import anyshift
-from anyshift.heads.rule import Rule
 from anyshift.serving import records
 from anyshift.serving.app import create_app
 from anyshift.serving.queue import RequestQueue
@@ -22,7 +21,6 @@ from anyshift.serving.streams import Streams
 from tests.serving.models import NAMES, answers, noise, png, tiny_model
 
 pytestmark = pytest.mark.anyio
-ALWAYS_ABSTAINS = Rule(min_confidence=1)
 
 
 @pytest.fixture
@@ -51,7 +49,7 @@ async def scrape(client):
 async def test_the_counters_equal_the_clients_own():
     model = tiny_model(temperature=0.2)
     limit = float(np.median(answers(model, noise(24)).max(1)))
-    client = connect(Streams(model, rule=Rule(min_confidence=limit)))
+    client = connect(Streams(model, min_confidence=limit))
     sent = [client.post(f"/predict{q}", files=form(noise(24))) for q in ("", "", "?stream=a")]
     sent += [client.post("/predict", content=b"text"), client.get("/nowhere/1")]
     responses = await asyncio.gather(*sent)
@@ -70,7 +68,7 @@ async def test_the_counters_equal_the_clients_own():
 
 async def test_every_response_names_the_model(monkeypatch):
     model = tiny_model()
-    client = connect(Streams(model, rule=ALWAYS_ABSTAINS), token="secret")
+    client = connect(Streams(model, min_confidence=1), token="secret")
     responses = [await client.get(path) for path in ("/", "/health", "/metrics", "/nowhere")]
     client.headers["authorization"] = "Bearer secret"
     responses.append(await client.post("/predict", content=png(noise(1)[0])))
@@ -85,9 +83,9 @@ async def test_waiting_requests_share_a_batch_and_keep_their_own_answers(monkeyp
     model, sizes, together = tiny_model(temperature=0.2), [], Streams.predict_together
     all_waiting = threading.Event()
 
-    def counted(streams, requests):
+    def counted(streams, requests, site):
         sizes.append(sum(map(len, requests)))
-        return together(streams, requests)
+        return together(streams, requests, site)
 
     monkeypatch.setattr(Streams, "predict_together", counted)
     monkeypatch.setattr(Streams, "reset", lambda *_: all_waiting.wait(60))
@@ -138,7 +136,7 @@ async def test_label_takes_the_collected_images_as_they_are(tmp_path):
 async def test_a_full_folder_loses_no_file_and_no_answer(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(records, "RECOUNT_SECONDS", 0)
     kept = Records(collection=Collection(tmp_path, 3.5 * records.BLOCK / 1e6))
-    client = connect(Streams(tiny_model(), rule=ALWAYS_ABSTAINS), records=kept)
+    client = connect(Streams(tiny_model(), min_confidence=1), records=kept)
     assert (await client.post("/predict", files=form(noise(5)))).status_code == 200
     files = list(tmp_path.iterdir())
     assert len(files) == 3 and caplog.text.count("has reached") == 1

@@ -66,11 +66,11 @@ def serving(command, monkeypatch, *arguments):
 def test_four_ways_give_the_same_answers(
     tmp_path, monkeypatch, command, files, stripes_run, stripes_onnx
 ):
-    python = anyshift.predict(stripes_run, *files, adapt="none")
+    python = anyshift.predict(stripes_run, *files)
     labels, confidences = [p.label for p in python], [p.confidence for p in python]
     assert len(set(labels)) > 1 and min(confidences) < 0.9
 
-    command("predict", stripes_run, *files, "--adapt", "none", "--out", tmp_path / "rows.csv")
+    command("predict", stripes_run, *files, "--out", tmp_path / "rows.csv")
     rows = csv.DictReader((tmp_path / "rows.csv").read_text("utf-8-sig").splitlines())
     ways = {"command line": [(row["label"], float(row["confidence"])) for row in rows]}
 
@@ -79,7 +79,7 @@ def test_four_ways_give_the_same_answers(
     exec(example, names := {})
     ways["onnx"] = names["classify"](files)
 
-    with serving(command, monkeypatch, stripes_run, "--adapt", "none") as client:
+    with serving(command, monkeypatch, stripes_run) as client:
         uploads = [("images", file.read_bytes()) for file in files]
         together = [client.post("/predict?stream=a", files=uploads)]
         singly = [client.post("/predict", content=file.read_bytes()) for file in files]

@@ -20,7 +20,7 @@ import anyshift
 from anyshift.core.files import write_json
 from anyshift.testing import stripes
 from anyshift.training.loop import Loop
-from tests.encoders import save_encoder
+from tests.hub_models import save_encoder
 from tests.tiny import write_folders
 
 # With a limit, since its sample depends on the size at which the images are decoded.

@@ -136,13 +136,13 @@ def _shrink_planner(patch):
     """Give the planner tiny encoders, and a tiny rival that needs no download."""
     from anyshift.auto import planner, tuned
     from anyshift.auto.constants import PLANNER
-    from tests import encoders
+    from tests import hub_models
 
-    for shape in (encoders._SMALL, encoders._VISION):
+    for shape in (hub_models._SMALL, hub_models._VISION):
         for key, value in {"hidden_size": 16, "intermediate_size": 16, "mlp_ratio": 1}.items():
             patch.setitem(shape, key, value)
     for kind, _ in ENCODERS:
-        encoders.save_encoder(kind, Path(kind))
+        hub_models.save_encoder(kind, Path(kind))
     patch.setitem(vars(PLANNER), "encoders", ENCODERS)
     patch.setattr(tuned, "LADDER", (("tiny_field_resnet", 24),))
     real = planner.tuned_settings

@@ -37,7 +37,8 @@ def test_every_method_takes_steps_on_an_accelerator(tmp_path, method):
 @pytest.mark.parametrize("adapter", list(ADAPTERS))
 def test_every_adapter_agrees_with_the_cpu(stripes_run, adapter):
     model, unseen = anyshift.load(stripes_run), stripes(96, seed=1)
-    here, there = (model.predict_proba(unseen, adapt=adapter, device=x) for x in ("cpu", "auto"))
+    options = {"adapt": adapter, "shares": "even" if adapter == "auto" else None}
+    here, there = (model.predict_proba(unseen, **options, device=x) for x in ("cpu", "auto"))
     assert (here.argmax(1) == there.argmax(1)).mean() >= 0.95
 
 

@@ -32,7 +32,7 @@ def test_a_source_that_was_read_with_options_is_found_again(stripes_folder, tmp_
     assert len(training_split(anyshift.load(tmp_path / "run")).validation) == 6
 
 
-def test_the_planner_lists_and_splits_once_and_decodes_once_a_size(
+def test_the_planner_lists_and_splits_once_and_decodes_once(
     small_world,  # noqa: F811
     tmp_path,
     monkeypatch,
@@ -41,9 +41,8 @@ def test_the_planner_lists_and_splits_once_and_decodes_once_a_size(
     for owner, name in ((sources, "scan"), (module, "split_validation"), (loading, "materialize")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: calls.append(n) or f(*a))
-    set_planner(monkeypatch, frozen_enough=(2, 2), tuning_margin=-2)  # so that both candidates run
     data = write_folders(stripes(90), tmp_path / "data")
-    model = anyshift.train(data, tmp_path / "run", method="auto", epochs=1, validation=0.1)
-    assert calls == ["scan", "materialize", "split_validation", "materialize"]
+    model = anyshift.train(data, tmp_path / "run", method="auto", validation=0.1)
+    assert calls == ["scan", "materialize", "split_validation"]
     held_out = training_split(model).validation
-    assert np.allclose(model.embed(held_out), model.classifier.reference.features, atol=1e-5)
+    assert np.allclose(model.embed(held_out), model.active_site.source.features, atol=1e-5)

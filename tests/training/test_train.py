@@ -37,7 +37,7 @@ def contents(folder):
 def test_a_run_folder_describes_itself(stripes_run):
     assert set(contents(stripes_run)) == {
         "reference.safetensors",
-        "memory.safetensors",
+        "sites.safetensors",
         "run.json",
         "model.json",
         "model.safetensors",
@@ -48,7 +48,7 @@ def test_a_run_folder_describes_itself(stripes_run):
     assert [(line["epoch"], line["step"]) for line in lines] == [(e, 3 * e) for e in range(1, 13)]
     assert lines[-1]["train"]["ce"] < lines[0]["train"]["ce"] / 2
     record = json.loads((stripes_run / "run.json").read_text())
-    assert (record["format"], record["settings"]["lr"]) == (1, 0.03)
+    assert (record["format"], record["settings"]["lr"]) == (2, 0.03)
     assert record["versions"]["timm"] == timm.__version__
     assert [len(part) for part in training_split(anyshift.load(stripes_run))] == [42, 6]
 

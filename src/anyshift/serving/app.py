@@ -126,8 +126,10 @@ def _routes(queue: RequestQueue) -> APIRouter:
         return Response(generate_latest(queue.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/streams")
-    async def list_streams() -> list[StreamStatus]:
-        return streams.statuses()
+    async def list_streams(site: SiteName = None) -> list[StreamStatus]:
+        """List the streams of one site or, without `site`, of all."""
+        only = None if site is None else streams.site(site).name
+        return [status for status in streams.statuses() if only in (None, status.site)]
 
     @router.get("/streams/{name}", responses={404: {"model": Problem}})
     async def show_stream(name: str, site: SiteName = None) -> StreamStatus:

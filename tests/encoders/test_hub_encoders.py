@@ -16,7 +16,8 @@ from anyshift.encoders.backbones import hub
 from anyshift.encoders.backbones.hub_encoders import OPTIONS, read_preprocessing
 from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
 from anyshift.encoders.text import PROMPTS, reads_text, spoken, text_head
-from tests.encoders import WORDS, save_encoder
+from anyshift.model.model import new_model
+from tests.hub_models import WORDS, save_encoder
 
 
 def unmasked_class_token(model, x):
@@ -54,7 +55,7 @@ def test_an_encoder_gives_the_features_of_transformers_and_reopens_alone(kind, t
     assert torch.equal(backbone(x), backbone(x))
 
     classifier = Classifier(backbone, 2).eval()
-    anyshift.Model(classifier, ("a", "b"), Decoding(size=32)).save(tmp_path / "run")
+    new_model(classifier, ("a", "b"), Decoding(size=32)).save(tmp_path / "run")
     (tmp_path / "encoder" / hub.CONFIG).unlink()  # without it, nothing there can be read
     torch.testing.assert_close(anyshift.load(tmp_path / "run").classifier(x), classifier(x))
 
@@ -71,7 +72,7 @@ def test_a_model_stored_without_a_pooling_keeps_the_mean_of_its_tokens(tmp_path)
 
 def test_a_saved_siglip_opens_without_transformers(tiny_siglip, tmp_path, monkeypatch):
     classifier = Classifier(create_backbone(tiny_siglip), 2)
-    anyshift.Model(classifier, ("a", "b"), Decoding(size=32)).save(tmp_path)
+    new_model(classifier, ("a", "b"), Decoding(size=32)).save(tmp_path)
     monkeypatch.setitem(sys.modules, "transformers", None)  # importing it now fails
     assert anyshift.load(tmp_path).classifier.backbone.spec == classifier.backbone.spec
 

@@ -1,19 +1,20 @@
 # ruff: noqa: F811
 """The model card, the fingerprint, and models on the Hub."""
 
-import dataclasses
 import shutil
 
 import pytest
 from huggingface_hub import ModelCard
 
 import anyshift
+from anyshift.data import Decoding
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.heads.rule import Rule
+from anyshift.model.model import new_model
 from anyshift.model.model_card import model_card
 from tests.fake_hub import fake_hub  # noqa: F401
-from tests.serving.models import tiny_model
+from tests.serving.models import edited, tiny_model
 from tests.tiny import QUICK
 
 
@@ -30,7 +31,8 @@ def test_the_card_has_the_classes_counts_scores_and_licence(stripes_run):
 def test_the_card_names_the_pretrained_weights_licence_and_keeps_names_as_text():
     classifier = Classifier(create_backbone("resnet18.a1_in1k", 32, "none"), 2)
     info = {"settings": {"weights": "pretrained"}}
-    text = model_card(classifier, ["<b>a|b", "![x](y)\n# z"], info, None, "0")
+    names = ["<b>a|b", "![x](y)\n# z"]
+    text = model_card(new_model(classifier, names, Decoding(size=32), record=info))
     assert "licence as apache-2.0" in text
     assert r"| \<b\>a\|b |" in text and r"| !\[x\](y) # z |" in text
 
@@ -41,17 +43,17 @@ def test_a_card_follows_its_model_unless_a_person_edited_it(
     card = shutil.copytree(stripes_run, run := tmp_path / "run") / "README.md"
     model = anyshift.train(stripes_folder, run, settings=QUICK, epochs=1, overwrite=True)
     assert model.fingerprint in card.read_text()
-    card.write_text(edited := card.read_text().replace("An image", "Our image"))
+    card.write_text(theirs := card.read_text().replace("An image", "Our image"))
     anyshift.train(stripes_folder, run, settings=QUICK, epochs=2, overwrite=True)
     tiny_model().save(run)
-    assert card.read_text() == edited and caplog.text.count("your own text") == 2
+    assert card.read_text() == theirs and caplog.text.count("your own text") == 2
 
 
 def test_the_fingerprint_survives_saving_and_follows_what_decides_an_answer(stripes_run, tmp_path):
     (model := anyshift.load(stripes_run)).save(tmp_path)
     assert anyshift.load(tmp_path).fingerprint == (before := model.fingerprint)
     changes = {"temperature": 2, "classes": ("a", "b", "c"), "rule": Rule(min_confidence=0.5)}
-    others = {dataclasses.replace(model, **{k: v}).fingerprint for k, v in changes.items()}
+    others = {edited(model, **{k: v}).fingerprint for k, v in changes.items()}
     model.classifier.head.reset_parameters()
     assert len({before, model.fingerprint, *others}) == 5
 

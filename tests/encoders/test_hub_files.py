@@ -11,8 +11,8 @@ from anyshift import UserError
 from anyshift.encoders.backbones import hub
 from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
 from anyshift.encoders.text import reads_text, text_head
-from tests.encoders import save_encoder
 from tests.fake_hub import fake_hub  # noqa: F401
+from tests.hub_models import save_encoder
 
 X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 

@@ -1,5 +1,4 @@
-import copy
-
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,15 @@ from anyshift.testing import stripes
 
 pytestmark = pytest.mark.skipif(not int8_works(), reason="needs oneDNN's 8-bit products")
 
+CPU, IMAGES, ROWS = torch.device("cpu"), stripes(5), np.arange(5)
+PIXELS = IMAGES.pixels(ROWS)
+
 
 def encoders(name):
     pair = [create_backbone(name, int8=int8) for int8 in (False, True)]
     for encoder in pair:
         encoder.freeze_all()
-    return *map(FrozenEncoder, pair), torch.randn(5, 3, pair[0].spec.size, pair[0].spec.size)
+    return [FrozenEncoder(encoder, CPU) for encoder in pair]
 
 
 def test_one_huge_channel_does_not_drown_the_rest():
@@ -30,23 +32,23 @@ def test_one_huge_channel_does_not_drown_the_rest():
 
 
 def test_features_are_close_and_cached_apart(tiny_siglip):
-    plain, quick, x = encoders(tiny_siglip)
-    expected, found = plain(x), quick(x)
+    plain, quick = encoders(tiny_siglip)
+    expected, found = plain.cached(IMAGES, ROWS), quick.cached(IMAGES, ROWS)
     assert not found.equal(expected)
     assert F.cosine_similarity(found, expected).min() > 0.999
-    torch.testing.assert_close(copy.deepcopy(quick).encode(x[3:4]), found[3:4], atol=1e-2, rtol=0)
+    torch.testing.assert_close(quick.encode(PIXELS[3:4]), found[3:4], atol=1e-2, rtol=0)
 
 
 def test_new_weights_are_heeded_and_the_backbone_itself_stays_float32(tiny_siglip):
-    plain, quick, x = encoders(tiny_siglip)
-    before = quick(x)
+    plain, quick = encoders(tiny_siglip)
+    before = quick.encode(PIXELS)
     for encoder in (plain, quick):
-        for weight in encoder.stages.parameters():
+        for weight in encoder.backbone.stages.parameters():
             weight.neg_()
-    plain, quick = (FrozenEncoder(encoder.original) for encoder in (plain, quick))
-    assert (quick(x) - plain(x)).norm() < 0.2 * (before - plain(x)).norm()
-    x.requires_grad_()
-    assert quick.original(x).equal(plain.original(x)) and quick.original(x).requires_grad
+    expected = plain.encode(PIXELS)
+    assert (quick.encode(PIXELS) - expected).norm() < 0.2 * (before - expected).norm()
+    x = torch.randn(5, 3, 32, 32, requires_grad=True)
+    assert quick.backbone(x).equal(plain.backbone(x)) and quick.backbone(x).requires_grad
 
 
 @pytest.mark.parametrize("method", ["probe", None])
@@ -54,7 +56,7 @@ def test_a_model_keeps_its_precision(tiny_siglip, tmp_path, method):
     named = {"method": method} if method else {}
     anyshift.train(stripes(48), tmp_path, backbone=tiny_siglip, precision="int8", **named)
     model = anyshift.load(tmp_path)
-    assert FrozenEncoder(model.classifier.backbone).int8
+    assert FrozenEncoder(model.classifier.backbone, CPU).int8
     assert anyshift.evaluate(model, stripes(24, seed=1)).accuracy > 0.6
 
 

@@ -4,7 +4,14 @@ import torch
 import torch.nn.functional as F
 from sklearn.linear_model import LogisticRegression
 
-from anyshift.heads.fitting import ANCHORED_PENALTIES, choose_penalty, fit_head, trusted_anchors
+from anyshift.heads.fitting import (
+    ANCHORED_PENALTIES,
+    FOLDS,
+    PENALTIES,
+    choose_penalty,
+    fit_head,
+    trusted_anchors,
+)
 
 TEXTS = 20 * torch.eye(4, 12)
 
@@ -54,7 +61,7 @@ def test_meaningless_names_are_found_out(count):
 def test_under_a_perfect_shortcut_the_anchored_head_stays_with_the_names():
     features, labels = clusters(shortcut=1)
     broken, truth = clusters(shortcut=2, seed=1)
-    penalty = choose_penalty(features, labels, 4, TEXTS)
+    penalty = choose_penalty(features, labels, 4, TEXTS, torch.arange(80) % FOLDS)
     assert penalty == max(ANCHORED_PENALTIES)
 
     def accuracy(head):
@@ -62,3 +69,16 @@ def test_under_a_perfect_shortcut_the_anchored_head_stays_with_the_names():
 
     assert accuracy(fit_head(features, labels, 4, penalty, TEXTS)) > 0.9
     assert accuracy(fit_head(features, labels, 4, 0.001)) < 0.1
+
+
+def test_copies_in_other_folds_would_reward_a_head_that_memorises():
+    generator = torch.Generator().manual_seed(0)
+    originals = torch.randn(60, 80, generator=generator) * 0.9 ** torch.arange(80)
+    labels = torch.randint(3, (60,), generator=generator)  # so there is nothing to learn
+    rows = torch.arange(60).repeat_interleave(FOLDS)
+
+    def chosen(folds):
+        return choose_penalty(originals[rows], labels[rows], 3, None, folds)
+
+    assert chosen(torch.arange(len(rows)) % FOLDS) == min(PENALTIES)
+    assert chosen(rows % FOLDS) == max(PENALTIES)

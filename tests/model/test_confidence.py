@@ -8,23 +8,25 @@ import torch
 
 import anyshift
 from anyshift.adapters import ADAPTERS
-from anyshift.model.predictor import Outputs
+from tests.serving.models import edited, tiny_model
 
 
 def test_the_temperature_changes_confidences_and_no_label(stripes_run, stripes_folder):
     model = anyshift.load(stripes_run)
-    cold, hot = (
-        anyshift.predict(dataclasses.replace(model, temperature=t), stripes_folder) for t in (1, 5)
-    )
+    cold, hot = (anyshift.predict(edited(model, temperature=t), stripes_folder) for t in (1, 5))
     assert [p.label for p in cold] == [p.label for p in hot]
     assert all(c.confidence > h.confidence > 1 / 3 for c, h in zip(cold, hot, strict=True))
 
 
 def test_rounding_at_a_high_temperature_keeps_the_winner():
-    assert Outputs(torch.tensor([[1.0, 1.000001]]), 1000).probabilities.argmax() == 1
-    assert Outputs(torch.tensor([[0, 2 * np.log(3)]]), 2).probabilities[0] == pytest.approx(
-        [0.25, 0.75]
-    )
+    site = tiny_model().active_site
+
+    def probabilities(logits, temperature):
+        hot = dataclasses.replace(site, classes=("a", "b"), temperature=temperature)
+        return hot.answer(None, torch.tensor([logits])).probabilities[0]
+
+    assert probabilities([1.0, 1.000001], 1000).argmax() == 1
+    assert probabilities([0, 2 * np.log(3)], 2).tolist() == pytest.approx([0.25, 0.75])
 
 
 def test_predict_surveys_every_input_first_and_logs_the_decision(
@@ -63,5 +65,5 @@ def test_an_abstention_keeps_its_row_and_differs_from_an_unreadable_file(
 
 @pytest.mark.parametrize("least", [90, -0.1, float("nan")])
 def test_a_threshold_that_is_no_fraction_is_refused(stripes_run, stripes_folder, least):
-    with pytest.raises(anyshift.UserError, match="from 0 to 1"):
+    with pytest.raises(anyshift.UserError, match="between 0 and 1"):
         anyshift.predict(stripes_run, stripes_folder, min_confidence=least)

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from anyshift.data import clear_cache, list_cache
+from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.architectures.probe import Probe
-from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.backbones.zoo import create_backbone
-from anyshift.encoders.embed import embed
+from anyshift.encoders.embed import Embedder
+from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.testing import stripes
 from tests.tiny import tiny_backbone
 
@@ -16,8 +17,8 @@ from tests.tiny import tiny_backbone
 def encoded(monkeypatch, tmp_path):
     """The number of images that really pass through an encoder, in an empty cache."""
     monkeypatch.setenv("ANYSHIFT_CACHE", str(tmp_path))
-    counts, encode = [], Backbone.encode
-    monkeypatch.setattr(Backbone, "encode", lambda b, x: counts.append(len(x)) or encode(b, x))
+    counts, encode = [], FrozenEncoder.encode
+    monkeypatch.setattr(FrozenEncoder, "encode", lambda b, x: counts.append(len(x)) or encode(b, x))
     return counts
 
 
@@ -27,6 +28,10 @@ def probe(tiny_siglip):
 
 
 X = stripes(5)
+
+
+def embed(classifier, images):
+    return Embedder(classifier)(images)
 
 
 def test_only_new_images_are_encoded_even_by_another_copy(probe, encoded):
@@ -44,15 +49,15 @@ def test_other_weights_get_other_features(probe, encoded):
     assert encoded == [5, 5]
 
 
-def test_a_backbone_itself_and_one_with_batch_norm_cache_nothing(probe, encoded):
+def test_a_backbone_itself_and_a_classifier_without_frozen_encoders_cache_nothing(probe, encoded):
     probe(probe.prepare(X.pixels(slice(None))))
-    embed(Probe(tiny_backbone(), 2), X)
+    embed(Classifier(tiny_backbone(), 2), X)
     assert list_cache() == []
 
 
 def test_features_are_listed_and_cleared(probe, encoded, tiny_siglip):
     embed(probe, X)
-    assert {entry.source for entry in list_cache()} == {tiny_siglip, f"{tiny_siglip} (by image)"}
+    assert [entry.source for entry in list_cache()] == [tiny_siglip]
     clear_cache()
     embed(probe, X)
     assert encoded == [5, 5]

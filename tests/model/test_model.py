@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,13 +18,24 @@ from anyshift.encoders import frozen as encoder
 from anyshift.encoders import tensors
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.int8 import int8_works
-from anyshift.heads.novelty import Novelty
 from anyshift.model import model as module
-from anyshift.model.model import open_predictor
+from anyshift.model.predictor import open_predictor
 from anyshift.serving.streams import Streams
-from tests.serving.models import NAMES, answers, noise, tiny_model, tiny_vit
+from tests.serving.models import (
+    NAMES,
+    answers,
+    int8_vit,
+    noise,
+    tiny_model,
+    tiny_vit,
+    without_source,
+)
 
 PIXELS = noise(6)
+
+
+def shares_for(adapt):
+    return "even" if adapt == "auto" else None
 
 
 def counted(monkeypatch, owner, name):
@@ -44,6 +56,12 @@ def test_the_methods_give_what_the_network_computes(architecture):
     assert np.array_equal(np.asarray(anyshift.embed(model, PIXELS)), model.embed(PIXELS))
 
 
+def test_the_adapter_of_a_models_paper_is_used_only_if_it_is_named():
+    model, dark = dataclasses.replace(tiny_model(), adapter="ttbn"), noise(20, high=60)
+    assert model.predict_proba(dark) == pytest.approx(answers(model, dark), abs=1e-5)
+    assert model.predict_proba(dark, adapt="ttbn") != pytest.approx(answers(model, dark), abs=1e-3)
+
+
 def test_an_unreadable_input_keeps_its_row():
     model, inputs = tiny_model(), [PIXELS[0], b"no image", PIXELS[1]]
     for rows in (model.predict_proba(inputs), model.embed(inputs)):
@@ -52,21 +70,22 @@ def test_an_unreadable_input_keeps_its_row():
 
 
 def test_the_predictor_is_kept_but_remembers_no_call(monkeypatch):
-    model, opened = tiny_model(adapter="ttbn"), counted(monkeypatch, module, "open_predictor")
-    first = model.predict_proba(PIXELS)
-    model.predict(noise(20, 1, high=50))
-    assert np.array_equal(model.predict_proba(PIXELS), first) and len(opened) == 1
+    model, opened = tiny_model(), counted(monkeypatch, module, "open_predictor")
+    first = model.predict_proba(PIXELS, adapt="ttbn")
+    model.predict(noise(20, 1, high=50), adapt="ttbn")
+    assert np.array_equal(model.predict_proba(PIXELS, adapt="ttbn"), first) and len(opened) == 1
     with torch.no_grad():
         model.classifier.head.bias[0] += 100
-    assert model.predict_proba(PIXELS)[:, 0] == pytest.approx(1)
+    assert model.predict_proba(PIXELS, adapt="ttbn")[:, 0] == pytest.approx(1)
 
 
 def test_threads_do_not_share_an_adapter():
-    model = tiny_model(adapter="ttbn")
+    model = tiny_model()
     sets = [noise(40, seed, high=40 * seed) for seed in range(1, 7)]
-    expected = [model.predict_proba(pixels, batch_size=2) for pixels in sets]
+    predict = partial(model.predict_proba, adapt="ttbn", batch_size=2)
+    expected = list(map(predict, sets))
     with ThreadPoolExecutor(3) as pool:
-        found = list(pool.map(lambda pixels: model.predict_proba(pixels, batch_size=2), sets))
+        found = list(pool.map(predict, sets))
     assert np.array_equal(found, expected)
 
 
@@ -82,7 +101,9 @@ def test_no_adapter_changes_the_callers_model(adapt):
     model = tiny_model()
     before = copy.deepcopy(model.classifier.state_dict())
     with torch.inference_mode():
-        model.predict(noise(40, high=90), adapt=adapt, device=torch.device("cpu"))
+        model.predict(
+            noise(40, high=90), adapt=adapt, shares=shares_for(adapt), device=torch.device("cpu")
+        )
     assert all(value.equal(before[key]) for key, value in model.classifier.state_dict().items())
     assert all(weight.requires_grad for weight in model.classifier.parameters())
 
@@ -92,7 +113,8 @@ def test_only_an_adapter_that_trains_the_backbone_gets_a_copy_of_it():
     scale = model.classifier.backbone.stem[1].weight
 
     def shares(adapt):
-        held = open_predictor(model, adapt, device="cpu").adapter.classifier.backbone.stem[1].weight
+        predictor = open_predictor(model, adapt, shares_for(adapt), device="cpu")
+        held = predictor.adapter.classifier.backbone.stem[1].weight
         return held.data_ptr() == scale.data_ptr()
 
     assert [shares(name) for name in ("none", "auto", "ttbn", "tent")] == [True] * 3 + [False]
@@ -100,17 +122,15 @@ def test_only_an_adapter_that_trains_the_backbone_gets_a_copy_of_it():
 
 @pytest.mark.skipif(not int8_works(), reason="needs oneDNN's 8-bit products")
 def test_a_frozen_encoder_is_hashed_and_quantised_once_and_never_copied(monkeypatch):
-    def int8_vit():
-        backbone = tiny_vit()
-        backbone.spec = backbone.spec.model_copy(update={"int8": True})
-        return backbone
-
-    model = tiny_model("probe", int8_vit, adapter="auto")
+    model = tiny_model("probe", int8_vit)
     backbone, version = model.classifier.backbone, tensors.weights_version(model.classifier)
     quantised, hashed = counted(monkeypatch, encoder, "quantise"), []
     digests = tensors._DIGESTS
-    monkeypatch.setattr(Backbone, "__deepcopy__", lambda *_: pytest.fail("copied"), raising=False)
-    streams = Streams(model, device="cpu")
+    streams = Streams(model, "auto", device="cpu", shares="even")
+    held = streams.site().predictor.adapter.classifier.backbone
+    assert [x.data_ptr() for x in held.parameters()] == [
+        x.data_ptr() for x in backbone.parameters()
+    ]
     for seed in range(3):
         streams.predict(noise(20, seed), "camera")
         model.predict(noise(3, seed), device="cpu")
@@ -122,25 +142,33 @@ def test_a_frozen_encoder_is_hashed_and_quantised_once_and_never_copied(monkeypa
 
 def test_a_lone_frame_is_not_written_to_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("ANYSHIFT_CACHE", str(tmp_path))
-    model, passes = (
-        tiny_model("probe", tiny_vit, adapter="auto"),
-        counted(monkeypatch, Backbone, "encode"),
-    )
-    passes.clear()
+    model = tiny_model("probe", tiny_vit)
+    passes = counted(monkeypatch, encoder.FrozenEncoder, "encode")
     model.predict(Image.fromarray(PIXELS[0]), details=True)
     assert len(passes) == 1 and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("route", ["plain", "under an adapter", "adapted"])
+def test_predict_passes_each_image_through_the_network_once(route, tmp_path, monkeypatch):
+    model, pixels = tiny_model(), noise(40, high=90)
+    if route == "adapted":
+        model = anyshift.adapt(model, pixels, out=tmp_path / "run", adapt="ttbn")
+    passes = counted(monkeypatch, Backbone, "forward")
+    adapt = "ttbn" if route == "under an adapter" else None
+    predictions = anyshift.predict(model, pixels, out=tmp_path / "p.csv", adapt=adapt)
+    assert sum(len(x) for _, x in passes) == len(pixels)
+    assert (predictions[0].novelty is None) == bool(adapt)  # there it would cost a second pass
 
 
 def test_details_add_probabilities_and_novelty():
     model = tiny_model()
     predictions = model.predict(noise(20, 5), details=True, adapt="ttbn")
-    unadapted = Novelty.of(model.classifier)(torch.from_numpy(model.embed(noise(20, 5))))
+    unadapted = model.active_site.novelty(torch.from_numpy(model.embed(noise(20, 5))))
     assert [p.novelty for p in predictions] == pytest.approx(unadapted.tolist(), abs=1e-3)
     first = predictions[0]
     assert list(first.probabilities) == list(NAMES)
     assert first.probabilities[first.label] == first.confidence
-    model.classifier.reference = None
-    assert dataclasses.replace(model).predict(PIXELS, details=True)[0].novelty is None
+    assert without_source(model).predict(PIXELS, details=True)[0].novelty is None
 
 
 def test_the_commands_write_details_and_embeddings(stripes_run, stripes_folder, tmp_path, command):

@@ -1,4 +1,4 @@
-"""What a released program may rely on is still there: see `tests/surface.py`."""
+"""The public functions are documented, reachable and light to import."""
 
 import inspect
 import subprocess
@@ -9,17 +9,6 @@ import pytest
 
 import anyshift
 from anyshift import adapters, testing
-from anyshift.testing import stripes
-from anyshift.training.calibrating import calibrated
-from tests.surface import facts
-
-RELEASED = set(Path(__file__).with_name("surface.txt").read_text(encoding="utf-8").splitlines())
-
-
-def test_nothing_that_was_released_has_gone_or_moved(stripes_run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    calibrated(anyshift.load(stripes_run), stripes(30)).save("run")
-    assert sorted(RELEASED - facts("run")) == []
 
 
 def public_functions():

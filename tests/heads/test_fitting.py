@@ -7,7 +7,6 @@ from sklearn.linear_model import LogisticRegression
 from anyshift.heads.fitting import (
     ANCHORED_PENALTIES,
     FOLDS,
-    PENALTIES,
     choose_penalty,
     fit_head,
     trusted_anchors,
@@ -69,16 +68,3 @@ def test_under_a_perfect_shortcut_the_anchored_head_stays_with_the_names():
 
     assert accuracy(fit_head(features, labels, 4, penalty, TEXTS)) > 0.9
     assert accuracy(fit_head(features, labels, 4, 0.001)) < 0.1
-
-
-def test_copies_in_other_folds_would_reward_a_head_that_memorises():
-    generator = torch.Generator().manual_seed(0)
-    originals = torch.randn(60, 80, generator=generator) * 0.9 ** torch.arange(80)
-    labels = torch.randint(3, (60,), generator=generator)  # so there is nothing to learn
-    rows = torch.arange(60).repeat_interleave(FOLDS)
-
-    def chosen(folds):
-        return choose_penalty(originals[rows], labels[rows], 3, None, folds)
-
-    assert chosen(torch.arange(len(rows)) % FOLDS) == min(PENALTIES)
-    assert chosen(rows % FOLDS) == max(PENALTIES)

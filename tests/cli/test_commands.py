@@ -44,7 +44,7 @@ def test_train_evaluate_predict(command, stripes_folder, tmp_path):
     (target,) = result["targets"]
     assert (result["adapter"], target["name"], target["images"]) == ("none", "stripes", 48)
     assert result["with_published_adapter"]["adapter"] == "ttbn"
-    assert "Adapter ttbn" in command("evaluate", run, stripes_folder, "--adapt=ttbn")[1]
+    assert "adapter ttbn" in command("evaluate", run, stripes_folder, "--adapt=ttbn")[1]
 
     assert command("predict", run, stripes_folder, "--out", tmp_path / "p.csv")[0] == 0
     rows = [line.split(",") for line in (tmp_path / "p.csv").read_text().splitlines()[1:]]

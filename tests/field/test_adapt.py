@@ -74,7 +74,6 @@ def test_no_model_is_lost(stripes_run, tmp_path):
     assert set(contents(other)) == {
         "model.json",
         "model.safetensors",
-        "sites.safetensors",
         "reference.safetensors",
         "memory.safetensors",
         "README.md",

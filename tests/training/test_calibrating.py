@@ -11,7 +11,7 @@ from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.tensors import write_tensors
 from anyshift.heads.temperature import fit_temperature
 from anyshift.model.model import new_model
-from anyshift.model.storage import CARD, REFERENCE, SITES
+from anyshift.model.storage import CARD, REFERENCE
 from anyshift.testing import stripes
 from anyshift.training import calibrating
 from anyshift.training.calibrating import calibrated
@@ -60,8 +60,7 @@ def test_a_model_from_before_calibration_opens(stripes_run, tmp_path):
     site = card.pop("sites")[card.pop("site")]
     del card["outputs"]
     (run / CARD).write_text(json.dumps(card | {"format": 1, "classes": site["classes"]}))
-    for name in REFERENCE, SITES:
-        (run / name).unlink()
+    (run / REFERENCE).unlink()
     model = anyshift.load(run)
     assert (model.temperature, len(model.active_site.source)) == (1, 0)
 

@@ -37,7 +37,6 @@ def contents(folder):
 def test_a_run_folder_describes_itself(stripes_run):
     assert set(contents(stripes_run)) == {
         "reference.safetensors",
-        "sites.safetensors",
         "run.json",
         "model.json",
         "model.safetensors",

@@ -40,7 +40,9 @@ def test_the_planner_lists_and_splits_once_and_decodes_once(
     calls = []
     for owner, name in ((sources, "scan"), (module, "split_validation"), (loading, "materialize")):
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *a, n=name, f=real: calls.append(n) or f(*a))
+        monkeypatch.setattr(
+            owner, name, lambda *a, n=name, f=real, **k: calls.append(n) or f(*a, **k)
+        )
     data = write_folders(stripes(90), tmp_path / "data")
     model = anyshift.train(data, tmp_path / "run", method="auto", validation=0.1)
     assert calls == ["scan", "materialize", "split_validation"]

@@ -2,6 +2,7 @@ import numpy as np
 
 import anyshift
 from anyshift.data import Decoding, loading, sources
+from anyshift.model.rows import image_ids
 from anyshift.testing import stripes
 from anyshift.training import source as module
 from anyshift.training.source import TrainingData, training_split
@@ -46,5 +47,7 @@ def test_the_planner_lists_and_splits_once_and_decodes_once(
     data = write_folders(stripes(90), tmp_path / "data")
     model = anyshift.train(data, tmp_path / "run", method="auto", validation=0.1)
     assert calls == ["scan", "materialize", "split_validation"]
-    held_out = training_split(model).validation
-    assert np.allclose(model.embed(held_out), model.active_site.source.features, atol=1e-5)
+    (training, held_out), rows = training_split(model), model.active_site.source
+    assert len(held_out) == model.info["validation"]["images"] == 9
+    found = model.embed(training)[image_ids(training).argsort()]
+    assert np.allclose(found, rows.features[rows.ids.argsort()], atol=1e-5)

@@ -102,6 +102,8 @@ class Predictor:
 
     def start(self, images: ImageSet, batches: Sequence[np.ndarray]) -> None:
         """Reset the adapter, and let it survey these batches of rows, if there are any."""
+        if self.adapter.name == NO_ADAPTER:
+            return
         self.adapter.reset()
         if not batches:
             return

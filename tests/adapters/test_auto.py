@@ -1,7 +1,12 @@
+import re
+
 import pytest
 import torch
 
 from anyshift.adapters import create_adapter
+from anyshift.adapters.common.memory import reservoir_sample
+from anyshift.adapters.common.norms import read_statistics
+from anyshift.core.errors import UserError
 from anyshift.encoders.tensors import read_tensors, write_tensors
 from tests.adapters.scenes import colour_reader, colours, labels, patch_reader, patches
 
@@ -26,8 +31,8 @@ def feed(adapter, x, batch=32):
     return torch.cat([adapter.predict(part) for part in x.split(batch)])
 
 
-def surveyed(model, x):
-    adapter = create_adapter("auto", model)
+def surveyed(model, x, **settings):
+    adapter = create_adapter("auto", model, settings)
     adapter.survey(lambda: iter(x.split(32)))
     return adapter
 
@@ -87,3 +92,107 @@ def test_it_goes_on_from_a_saved_state_and_resets(scene, cut, tmp_path):
     assert feed(second, x[cut:], 10).equal(feed(first, x[cut:], 10))
     first.reset()
     assert feed(first, x[:cut], 10).equal(start)
+
+
+def shares_of(y):
+    return (y.bincount(minlength=4) / len(y)).tolist()
+
+
+def statistics(model):
+    return torch.stack(read_statistics(model))
+
+
+@pytest.mark.parametrize("y", [labels(256), labels(256, "skewed"), torch.ones(64, dtype=int)])
+def test_unshifted_images_get_the_models_own_logits(scene, y):
+    model, _, unshifted = scene
+    x = unshifted(y)
+    adapter = surveyed(model, x, shares=shares_of(y))
+    assert feed(adapter, x).equal(torch.cat([model(part) for part in x.split(32)]))
+    assert adapter.decision().startswith("Left the model as it is")
+
+
+@pytest.mark.parametrize("y", [labels(256, "skewed"), torch.ones(256, dtype=int)])
+def test_a_shifted_field_that_is_mostly_one_class_keeps_that_class(scene, y):
+    model, shifted, _ = scene
+    x = shifted(y)
+    assert accuracy(feed(surveyed(model, x, shares=shares_of(y)), x), y) > 0.85
+
+
+def test_batch_norms_move_only_as_far_as_the_shares_resemble_the_sources():
+    model, y = patch_reader(), labels(256, "skewed")
+    x = patches(y, glare=5)
+    assert accuracy(feed(create_adapter("batch-stats", model), x), y) < 0.6
+
+    def first_mean(**settings):
+        return float(statistics(surveyed(model, x, **settings).frozen())[0, 0])
+
+    assert first_mean(shares=shares_of(y)) < 1
+    assert first_mean(shares=shares_of(y), source_shares=shares_of(y)) > 5
+
+
+def test_batch_norms_stay_if_they_would_blur_the_classes():
+    model, y = patch_reader(), labels(256)
+    x = patches(y)
+    x[:, 0] = torch.randn(256, 1, 1, generator=torch.Generator().manual_seed(0)) / 100
+    model.head.bias[0] += 8
+    adapter = surveyed(model, x)  # the field's statistics would magnify the first channel's noise
+    assert accuracy(feed(adapter, x), y) > 0.95
+    assert statistics(adapter.frozen()).equal(statistics(model))
+
+
+def test_without_batch_norm_only_the_bias_changes_and_features_are_enough():
+    model, x = patch_reader(), patches(labels(200), glare=2)
+    from_images = surveyed(model, x, batch_norm=False)
+    from_features = create_adapter("auto", model, {"batch_norm": False})
+    assert from_features.head_only
+    from_features.survey_features(lambda: map(model.features, x.split(32)))
+    before, after = model.state_dict(), from_images.frozen().state_dict()
+    assert [key for key in before if not before[key].equal(after[key])] == ["head.bias"]
+    assert from_features.frozen().head.bias.equal(after["head.bias"])
+
+
+@pytest.mark.parametrize("survey", [True, False])
+def test_the_message_counts_the_answers_that_changed(scene, survey, monkeypatch):
+    for limit in ("SAMPLE_FEATURES", "SAMPLE_IMAGES"):  # the count must go beyond the sample
+        monkeypatch.setattr(f"anyshift.adapters.auto.{limit}", 64)
+    model, shifted, _ = scene
+    x = shifted(labels(200))
+    adapter = surveyed(model, x) if survey else create_adapter("auto", model)
+    changed = int((feed(adapter, x, 20).argmax(1) != model(x).argmax(1)).sum())
+    assert changed > 30
+    assert re.search(f"changed {changed} of 200 answers.*anyshift label", adapter.decision())
+
+
+def test_an_output_that_is_not_finite_does_not_spoil_the_others(scene):
+    model, shifted, _ = scene
+    x = shifted(labels(64))
+    x[0] = torch.nan
+    assert feed(surveyed(model, x), x)[1:].isfinite().all()
+
+
+def test_a_long_stream_has_bounded_state(scene):
+    model, shifted, _ = scene
+    adapter, x, sizes = create_adapter("auto", model), shifted(labels(320)), []
+    for _ in range(2):
+        feed(adapter, x)
+        sizes.append(sum(tensor.numel() for tensor in adapter.state_dict().values()))
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize(
+    ("shares", "complaint"),
+    [
+        ((0.5, 0.5), "2 values, for a model of 4 classes"),
+        ((0.5, 0.5, 0.5, 0.5), "must sum to 1"),
+        ((1.5, -0.5, 0, 0), "greater than or equal to 0"),
+    ],
+)
+def test_shares_that_cannot_be_right_are_refused(shares, complaint):
+    with pytest.raises(UserError, match=complaint):
+        create_adapter("auto", colour_reader(), {"shares": shares})
+
+
+def test_a_sample_draws_from_the_whole_folder_once():
+    rows = reservoir_sample(torch.arange(1000).split(32), 200)
+    assert len(rows.unique()) == 200
+    assert all(30 < count < 70 for count in (rows // 250).bincount())

@@ -51,6 +51,7 @@ def test_the_bounds_allow_for_rounding_chance_and_a_lean_to_the_common_class():
     lean = 0.36 / (0.36 + 0.16) + 0.025
     assert bounds([0.6, 0.4], 10_000) == pytest.approx([0.575, 1 - lean, lean, 0.425])
     assert bounds([0.99, 0.01], 10_000) == pytest.approx([0.965, 0.005, 1, 0.035])
+    assert bounds([0.99, 0.01], 50) == pytest.approx([0.965, 0, 1, 0.035])
 
 
 @pytest.mark.parametrize("counts", [[100, 100, 100], [30, 240, 30], [0, 300, 0], [15, 285]])

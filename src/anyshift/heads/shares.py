@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-# `experiments/adapting.py` chooses these three, and scores each data set left out of the choice.
-SPREAD = 4.0  # the logits' standard deviation while they are matched
+# `experiments/adapting.py` compares other values of these three, on a grid.
+SPREAD = 8.0  # the logits' standard deviation while they are matched
 TOLERANCE = 0.025  # by which a stated share may be off, since people round to about 5%
 POWER = 2.0  # the answers' shares may be as uneven as the stated ones raised to this power
 
@@ -37,12 +37,14 @@ def share_bounds(
 
     The range allows for rounding, or for one standard error of chance if that is more. It also
     lets the answers lean towards common classes, as those of the most accurate classifier do
-    wherever classes overlap. Every class keeps at least half of its stated share.
+    wherever classes overlap. A rare class still keeps half of its stated share, unless chance
+    could leave it less.
     """
     shares = shares.double()
-    margin = (shares * (1 - shares) / images).sqrt().clamp_min(tolerance)
-    leaning = shares**power / (shares**power).sum()
-    least = torch.maximum(torch.minimum(shares, leaning) - margin, shares / 2)
+    chance = (shares * (1 - shares) / images).sqrt()
+    margin, leaning = chance.clamp_min(tolerance), shares**power / (shares**power).sum()
+    floor = torch.minimum(shares / 2, shares - chance).clamp_min(0)
+    least = torch.maximum(torch.minimum(shares, leaning) - margin, floor)
     return least, (torch.maximum(shares, leaning) + margin).clamp_max(1)
 
 

@@ -9,7 +9,7 @@ from anyshift.studies.published import read_published
 from anyshift.studies.statistics import Gain, paired_gain
 from anyshift.studies.tables import format_gain
 from tables import shown, table
-from tables.field import PAIRS, labelled
+from tables.field import PAIRS, folder, labelled
 from tables.studies import lines_of, mean
 
 NOISE = 0.02  # a difference from one seed that is smaller than this has no direction
@@ -166,7 +166,11 @@ def claims() -> str:
 @shown
 def headline() -> str:
     def pair(label: str, names: list[str]) -> list[str]:
-        means = (np.mean([labelled(name, key) for name in names]) for key in ("start", "50 chosen"))
+        figures = [
+            [folder("default", x, "none"), folder("default", x, "auto"), labelled(x, "50 chosen")]
+            for x in names
+        ]
+        means = np.mean(figures, axis=0)
         return [label, "the default", *(f"{value:.1f}" for value in means), ""]
 
     rows = [pair(label, [name]) for name, (_, label) in PAIRS.items()]
@@ -182,6 +186,7 @@ def headline() -> str:
         model = f"ResNet-18, {name.replace('/ttbn', ' with TTBN')}"
         ours = mean(lines[_key(name)]).split()[0]
         rows.append(
-            ["PACS, photos to other styles", model, ours, "", f"{published(paper, name):.1f}"]
+            ["PACS, photos to other styles", model, ours, "", "", f"{published(paper, name):.1f}"]
         )
-    return table(["Shift", "Model", "No labels", "50 labels", "Published"], rows, text=2)
+    header = ["Shift", "Model", "As trained", "Stated shares", "50 labels", "Published"]
+    return table(header, rows, text=2)

@@ -1,5 +1,6 @@
 """The results of experiments/adapting.py and labelling.py, on the seven real pairs."""
 
+import itertools
 from typing import Any
 
 import numpy as np
@@ -16,16 +17,26 @@ PAIRS = {
     "steel": ("neu", "Steel defects, another mill"),
 }
 KINDS = {"default": "The default", "resnet": "ResNet-18"}
+WHOLE = "as it is"
 
 
-def cases(kind: str, prefix: str = "") -> list[dict[str, Any]]:
-    """Return the cases of each direction whose name starts so. Without a name, PACS is left out."""
-    found = {k: v for k, v in stored("adapting").items() if k.startswith(f"{kind} {prefix}")}
-    return [value for key, value in found.items() if prefix or " pacs-" not in key]
+def cases(part: str, skew: str = WHOLE, prefix: str = "") -> list[dict[str, Any]]:
+    """Return the fields of this skew, from each direction whose name starts with `prefix`."""
+    found = (v for key, v in stored("adapting").items() if key.startswith(f"{part} {prefix}"))
+    return [case for fields in found for name, case in fields.items() if name.startswith(skew)]
 
 
-def folder(kind: str, name: str, adapter: str) -> float:
-    return cases(kind, f"{name}-{PAIRS[name][0]}")[0]["as it is, folder"][adapter][0]
+def folder(part: str, name: str, adapter: str) -> float:
+    return cases(part, WHOLE, f"{name}-{PAIRS[name][0]}")[0][adapter][0]
+
+
+def gains(found: list[dict[str, Any]], run: str, over: str = "none") -> np.ndarray:
+    """Return each field's gain in balanced and in plain accuracy, as two rows."""
+    return np.array([np.subtract(case[run], case[over]) for case in found]).T
+
+
+def signed(*values: float) -> list[str]:
+    return [f"{value:+z.1f}" for value in values]
 
 
 def labelled(name: str, key: str) -> float:
@@ -48,13 +59,13 @@ def by_pair(columns: dict[str, Any]) -> str:
 def default_pairs() -> str:
     return by_pair(
         {
-            "The default": lambda name: folder("default", name, "auto"),
-            "With `--adapt none`": lambda name: folder("default", name, "none"),
+            "The default": lambda name: folder("default", name, "none"),
+            "With stated shares": lambda name: folder("default", name, "auto"),
             "With `--min-speed 50`": lambda name: stored("auto_time")["fast_models"][name][
                 "accuracy"
             ],
-            "ResNet-18": lambda name: folder("resnet", name, "none"),
-            "ResNet-18 with TTBN": lambda name: folder("resnet", name, "ttbn"),
+            "ResNet-18": lambda name: folder("baseline", name, "none"),
+            "ResNet-18 with TTBN": lambda name: folder("baseline", name, "ttbn"),
         }
     )
 
@@ -114,37 +125,42 @@ def guarantee_figures() -> str:
 @shown
 def adapter_gains() -> str:
     rows = []
-    for kind, label in KINDS.items():
-        for feed in ("folder", "shuffled", "sorted", "dirichlet"):
-            gains = np.array(
-                [
-                    [
-                        np.subtract(x[f"{skew}, {feed}"]["auto"], x[f"{skew}, {feed}"]["none"])
-                        for x in cases(kind)
-                    ]
-                    for skew in ("as it is", "60%", "90%")
-                ]
-            )  # (skew, direction, balanced or plain)
-            means = (f"{x:+z.1f}" for x in gains[..., 0].mean(1))
-            losses = f"{(gains[..., 0] < -3).sum()} of {gains[..., 0].size}"
-            rows.append([label, feed, *means, losses, *(f"{x:+z.1f}" for x in gains.min((0, 1)))])
-    header = [
-        "Model",
-        "Fed as",
-        "Gain: as it is",
-        "60%",
-        "90%",
-        "Losses over 3",
-        "Worst",
-        "Worst in plain accuracy",
-    ]
+    for (part, label), skew in itertools.product(KINDS.items(), (WHOLE, "60%", "90%", "100%")):
+        balanced, plain = gains(cases(part, skew), "auto")
+        losses = f"{(plain.round(1) < -3).sum()} of {len(plain)}"
+        rows.append([label, skew, *signed(balanced.mean(), plain.mean(), plain.min()), losses])
+    header = ["Model", "Field", "Balanced", "Plain", "Worst plain", "Plain losses over 3"]
     return table(header, rows, text=2)
 
 
 @shown
+def adapter_misstated() -> str:
+    rows = []
+    for skew, error in itertools.product((WHOLE, "60%", "90%", "100%"), ("-10%", "+10%")):
+        if found := [case for case in cases("default", skew) if error in case]:
+            balanced, plain = gains(found, error, over="auto")
+            worst = gains(found, error)[1].min()
+            stated = "too low" if error == "-10%" else "too high"
+            rows.append([skew, stated, *signed(balanced.mean(), plain.mean(), worst)])
+    header = ["Field", "Stated", "Balanced", "Plain", "Worst plain, against no adapting"]
+    return table(header, rows, text=2)
+
+
+@shown
+def adapter_streams() -> str:
+    rows = []
+    for order in ("shuffled", "sorted"):
+        balanced, plain = gains(cases("default"), order)
+        rows.append([f"`{order}`", *signed(balanced.mean(), plain.mean(), plain.min())])
+    return table(["Stream", "Balanced", "Plain", "Worst plain"], rows)
+
+
+@shown
 def adapter_pacs() -> str:
-    found = cases("resnet", "pacs")
-    columns = [("folder", "none"), ("folder", "ttbn"), ("folder", "auto"), ("shuffled", "auto")]
-    means = [np.mean([x[f"as it is, {feed}"][name][1] for x in found]) for feed, name in columns]
-    header = ["`none`", "`ttbn`", "`auto` on a folder", "`auto` on a stream"]
-    return table(header, [[f"{x:.1f}" for x in means]], text=0)
+    found, rows = cases("resnet", WHOLE, "pacs"), []
+    for index, label in enumerate(("Balanced", "Plain")):
+        runs = ("none", "ttbn", "auto", "shuffled")
+        none, ttbn, auto, stream = (np.mean([x[run][index] for x in found]) for run in runs)
+        kept = f"{(auto - none) / (ttbn - none):.0%}"
+        rows.append([label, *(f"{x:.1f}" for x in (none, ttbn, auto)), kept, f"{stream:.1f}"])
+    return table(["Accuracy", "`none`", "`ttbn`", "`auto`", "Of TTBN's gain", "On a stream"], rows)

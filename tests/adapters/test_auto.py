@@ -1,5 +1,3 @@
-import re
-
 import pytest
 import torch
 
@@ -159,8 +157,9 @@ def test_the_message_counts_the_answers_that_changed(scene, survey, monkeypatch)
     x = shifted(labels(200))
     adapter = surveyed(model, x) if survey else create_adapter("auto", model)
     changed = int((feed(adapter, x, 20).argmax(1) != model(x).argmax(1)).sum())
-    assert changed > 30
-    assert re.search(f"changed {changed} of 200 answers.*anyshift label", adapter.decision())
+    assert changed > 0
+    assert f"changed {changed} of 200 answers" in adapter.decision()
+    assert ("anyshift label" in adapter.decision()) == (changed >= 30)
 
 
 def test_an_output_that_is_not_finite_does_not_spoil_the_others(scene):

@@ -3,7 +3,6 @@
 Run this on an idle machine. Commands are timed whole. Parts that have a result are skipped.
 """
 
-import csv
 import os
 import subprocess
 import sys
@@ -61,37 +60,13 @@ def every_core_filled() -> Iterator[None]:
         yield
 
 
-def train_for_field(root: Path, out: Path, cache: str, *flags: Any) -> dict[str, Any]:
-    """Train on blood cells with another laboratory's images, and return the time and the plan."""
-    field = "--field", root / "blood" / "bccd", "--shares", "even"
-    words = "--out", out, "--overwrite", *field, *flags
-    taken = command("train", root / "blood" / "barcelona", *words, ANYSHIFT_CACHE=cache)
-    return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}
-
-
-def busy_machine(root: Path, runs: Path) -> dict[str, Any]:
-    """Train on idle cores and on full ones, and count the field's labels that agree."""
-
-    def run(name: str) -> tuple[dict[str, Any], list[str]]:
-        out, answers = runs / name, runs / f"{name}.csv"
-        with tempfile.TemporaryDirectory() as cache:
-            found = train_for_field(root, out, cache)
-            words = out, root / "blood" / "bccd", "--out", answers, "--overwrite"
-            command("predict", *words, ANYSHIFT_CACHE=cache)
-        with answers.open(encoding="utf-8-sig", newline="") as file:
-            return found, [row["label"] for row in csv.DictReader(file)]
-
-    idle, idle_labels = run("idle")
-    with every_core_filled():
-        busy, busy_labels = run("busy")
-    same = sum(a == b for a, b in zip(idle_labels, busy_labels, strict=True))
-    return {"idle": idle, "busy": busy, "labels": len(idle_labels), "same": same}
-
-
 def busy_budget(root: Path, runs: Path) -> dict[str, Any]:
-    """Train with a budget on full cores."""
+    """Train on blood cells with a budget on full cores, and return the time and the plan."""
+    field, out = ("--field", root / "blood" / "bccd", "--shares", "even"), runs / "budget"
+    words = root / "blood" / "barcelona", "--out", out, "--overwrite", *field
     with every_core_filled(), tempfile.TemporaryDirectory() as cache:
-        return train_for_field(root, runs / "budget", cache, "--budget", f"{BUDGET}s")
+        taken = command("train", *words, "--budget", f"{BUDGET}s", ANYSHIFT_CACHE=cache)
+    return {"seconds": taken, "plan": anyshift.load(out).info["auto"]["reasons"]}
 
 
 def field_work(root: Path, runs: Path) -> dict[str, float]:
@@ -154,7 +129,7 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
 
 def main() -> None:
     given = parser(__doc__).parse_args()
-    for part in (training, busy_machine, busy_budget, field_work, fast_models, speeds):
+    for part in (training, busy_budget, field_work, fast_models, speeds):
         if part.__name__ not in stored("auto_time"):
             store(
                 "auto_time",

@@ -24,7 +24,7 @@ from anyshift.data import decode
 from anyshift.encoders.embed import Embedder
 from anyshift.studies.provenance import provenance
 
-ROUNDS = 36  # so that the stream's adapter has fitted once
+ROUNDS = 36
 CACHED_IMAGES = 300
 
 
@@ -34,7 +34,6 @@ def one_image(run: Path, files: list[Path]) -> dict[str, float]:
     pixels = np.stack([decode(files[0], model.decoding)])
     embedder = Embedder(model.classifier)  # in int8, as the model runs
     command = [sys.executable, "-m", "anyshift", "serve", run, "--port", "0", "--device", "cpu"]
-    command += ["--adapt", "auto", "--shares", "even"]  # which only a stream uses
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr or () if "Serving on" in line).split()[-1]

@@ -43,7 +43,7 @@ def auto_others() -> str:
     results = stored("auto")
     rows = []
     for name, label in OTHERS.items():
-        ours = hits(results, f"{name}:auto", "auto")
+        ours = hits(results, f"{name}:auto", "none")
         row = [label, chosen(results, f"{name}:auto"), percent(ours)]
         theirs = hits(results, f"{name}:erm", "ttbn")
         lead = _lead(ours, theirs, same_pictures=name == "dg-cifar")
@@ -72,9 +72,11 @@ def auto_student() -> str:
 def auto_seconds() -> str:
     found = stored("auto_time")
     train, field, speed = found["training"], found["field_work"], found["speeds"]
+    budget = found["busy_budget"]["seconds"]
     rows = [
         ["`train` on 1,000 images", f"{train['cold']:.0f} s"],
         ["The same with their embeddings cached", f"{train['cached']:.0f} s"],
+        ["`train --field --budget 3m`, while others fill both cores", f"{budget:.0f} s"],
         ["`label --no-page` on 1,000 cached images", f"{field['label']} s"],
         ["`update` on 1,000 cached images", f"{field['update']} s"],
         [
@@ -87,17 +89,3 @@ def auto_seconds() -> str:
         ["Images a second: with `--min-speed 50`", speed["fast"]],
     ]
     return table(["What", "Measured"], rows)
-
-
-@shown
-def auto_when_busy() -> str:
-    found = stored("auto_time")
-    pair, budget = found["busy_machine"], found["busy_budget"]
-    rows = [
-        ["On idle cores", f"{pair['idle']['seconds']:.0f} s"],
-        ["On full cores", f"{pair['busy']['seconds']:.0f} s"],
-        ["The two plans", "the same" if pair["idle"]["plan"] == pair["busy"]["plan"] else "differ"],
-        ["Field images that get the same label from both", f"{pair['same']} of {pair['labels']}"],
-        ["On full cores with `--budget 3m`", f"{budget['seconds']:.0f} s"],
-    ]
-    return table(["`train --field` on blood cells", "Measured"], rows)

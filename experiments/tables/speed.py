@@ -31,7 +31,7 @@ def cpu_speed() -> str:
         rate("TTBN", "ttbn", "ttbn", "none", "no adapter"),
         rate("SigLIP's features in int8", "features", "int8", "float32", "float32"),
         answer("`model.predict` on a PIL image", "picture"),
-        answer("`model.predict` on a file, which it caches", "file"),
+        answer("`model.predict` on a file", "file"),
         answer("A request to the server", "request"),
         answer("A request on a named stream", "stream"),
         time(

@@ -3,12 +3,15 @@
 import io
 import json
 import logging
+import math
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TextIO
 
 from anyshift.core.terminal import visible
+
+MOST_ROWS = 40  # of a table of classes or groups; --json has them all
 
 
 def echo(*lines: Any, file: TextIO | None = None) -> None:
@@ -79,3 +82,28 @@ def print_table(
 
 def percent(value: float | None) -> str:
     return "-" if value is None else f"{value:.1%}"
+
+
+def print_class_report(report: Mapping[str, Any]) -> None:
+    """Print the `to_dict()` of a `ClassReport`: the recalls, and the score of a constant answer."""
+    from anyshift.evaluation.metrics import LEVEL
+
+    measured = {name: row for name, row in report["recall"].items() if row["images"]}
+    worst = sorted(measured, key=lambda name: measured[name]["recall"])[:MOST_ROWS]
+    rows = [
+        [name, x["images"], x["images"] - x["found"], percent(x["recall"]), interval(x)]
+        for name, x in measured.items()
+        if name in worst
+    ]
+    print_table(["class", "images", "missed", "recall", f"{LEVEL:.0%} interval"], rows)
+    if len(measured) > len(worst):
+        echo(f"These are the lowest {len(worst)} of {len(measured)}. For all of them, add --json.")
+    if unmeasured := [f"'{name}'" for name in report["recall"] if name not in measured]:
+        more = ", ..." if len(unmeasured) > MOST_ROWS else ""
+        echo(f"Unmeasured, as no image has that label: {', '.join(unmeasured[:MOST_ROWS])}{more}.")
+    echo(f"Always answering '{report['commonest']}' would score {report['constant_accuracy']:.0%}.")
+
+
+def interval(figure: Mapping[str, float]) -> str:
+    """Show `low` and `high` in whole points, rounded outwards so that neither claims too much."""
+    return f"{math.floor(100 * figure['low'])}% to {math.ceil(100 * figure['high'])}%"

@@ -18,6 +18,31 @@ from anyshift.data.names import format_list
 
 LEVEL = 0.9  # of every interval and guarantee
 BINS = 10  # of confidence
+UNEVEN = 3  # classes are uneven if the commonest has this many times the images of the rarest
+
+
+@dataclass(frozen=True)
+class Recall:
+    """How many images of one class got that answer. Without any, the recall is unmeasured."""
+
+    images: int
+    found: int
+    recall: float | None
+    low: float  # of the exact interval
+    high: float
+
+
+@dataclass(frozen=True)
+class ClassReport:
+    """Each class's recall, beside the accuracy of a constant answer."""
+
+    recall: dict[str, Recall]  # for every class of the model
+    commonest: str
+    constant_accuracy: float  # of always answering `commonest`
+    uneven: bool  # if so, an accuracy hides the rare classes, and the recalls should come first
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 @dataclass(frozen=True)
@@ -65,6 +90,26 @@ def exact_interval(right: int, wrong: int, unknown: int = 0) -> tuple[float, flo
     low = betaincinv(right, wrong + unknown + 1, tail) if right else 0.0
     high = betaincinv(right + unknown + 1, wrong, 1 - tail) if wrong else 1.0
     return float(low), float(high)
+
+
+def class_report(
+    classes: Sequence[str], truth: np.ndarray, answers: np.ndarray, field: np.ndarray | None = None
+) -> ClassReport:
+    """Compare `answers` with `truth`. All three arrays index `classes`, with −1 for any other.
+
+    `field` has the classes of a random sample, or the model's answers for the whole field. It says
+    how common each class is, where the images in `truth` were not drawn at random.
+    """
+    recall = {}
+    for label, name in enumerate(classes):
+        count, found = int((truth == label).sum()), int((answers[truth == label] == label).sum())
+        share = found / count if count else None
+        recall[name] = Recall(count, found, share, *exact_interval(found, count - found))
+    field = truth if field is None else field
+    counts = np.bincount(field[field >= 0], minlength=len(classes))
+    most = int(counts.max())
+    uneven = most >= UNEVEN * max(int(counts.min()), 1)
+    return ClassReport(recall, classes[int(counts.argmax())], most / len(field), uneven)
 
 
 def summarise(logits: Tensor, labels: Any) -> dict[str, float]:

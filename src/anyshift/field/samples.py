@@ -12,7 +12,8 @@ from PIL import Image
 
 from anyshift.core.errors import UserError, suggest
 from anyshift.core.files import atomic
-from anyshift.data import ImageSet, load_images, write_csv
+from anyshift.data import ImageSet, load_images, match_classes, write_csv
+from anyshift.data.archives import ARCHIVE_SUFFIXES
 from anyshift.data.class_map import rename_classes
 from anyshift.data.names import format_list
 from anyshift.data.sampling import random_order
@@ -24,8 +25,9 @@ from anyshift.training.source import training_split
 log = logging.getLogger(__name__)
 
 # A label file's `sampling` column says how each row came there. `GIVEN` rows were there before the
-# column was, and count as the random sample that a file without it is taken for.
-SAMPLING, RANDOM, CHOSEN, GIVEN = "sampling", "random", "chosen", "given"
+# column was, and count as the random sample that a file without it is taken for. `COLLECTED` rows
+# were gathered because of their class, as from a scrap bin.
+SAMPLING, RANDOM, CHOSEN, GIVEN, COLLECTED = "sampling", "random", "chosen", "given", "collected"
 SORTED_BY_CHANCE = 8  # rows; more than these are all but never in order unless someone sorted them
 
 
@@ -66,27 +68,48 @@ def as_file(images: ImageSet, row: int, sheet: Path) -> str:
 
 
 def read_sheet(
-    file: str | PathLike[str], model: Model, names: Mapping[str, str], strict: bool = False
+    source: str | PathLike[str], model: Model, names: Mapping[str, str], strict: bool = False
 ) -> ImageSet:
-    """Read a label file's images, once each, with their classes renamed by `names`."""
-    path = Path(file)  # `file` may be a Manifest, whose options a Path would lose
+    """Read one source of labels, with each file once and with its classes renamed by `names`.
+
+    It is a label file, whose images may lie anywhere, or a folder of class folders, or one folder
+    that is named for a class. Its `sampling` column holds one of the four marks for every row.
+    """
+    path = Path(source).expanduser()  # `source` may be a Manifest, whose options a Path would lose
     hint = [*model.classes, *names]
-    sheet = rename_classes(load_images(file, model.decoding, strict=strict, classes=hint), names)
+    sheet = load_images(source, model.decoding, strict=strict, classes=hint)
     if not len(sheet):
         raise UserError(f"{path}: none of the images that it lists can be read.")
+    folder = path.is_dir() or path.name.lower().endswith(ARCHIVE_SUFFIXES)
+    if folder and not sheet.classes and match_classes([sheet.name], hint)[0] >= 0:
+        sheet = sheet.replace(classes=(sheet.name,), labels=np.zeros(len(sheet)))
     if not (sheet.labels >= 0).any():
         raise UserError(
-            f"{path}: no row has a label yet. Fill in its 'label' column, from the top."
+            f"{path}: its images have no class. Put them in a folder for each class, inside it."
+            if folder
+            else f"{path}: no row has a label yet. Fill in its 'label' column, from the top."
         )
-    return _without_repeats(path, sheet).replace(name=str(path))
+    marks = np.full(len(sheet), COLLECTED) if folder else _marks(sheet)
+    sheet = sheet.replace(name=str(path), columns={**sheet.columns, SAMPLING: marks})
+    return _without_repeats(path, rename_classes(sheet, names))
 
 
 def drawn_at_random(sheet: ImageSet) -> np.ndarray:
     """Return which rows may stand for the field. Without a `sampling` column, all are taken to."""
-    marks = np.char.lower(sheet.columns.get(SAMPLING, np.full(len(sheet), RANDOM)))
-    if not np.isin(marks, (RANDOM, GIVEN, CHOSEN)).any():  # a column of the user's own
-        return np.ones(len(sheet), bool)
-    return np.isin(marks, (RANDOM, GIVEN))
+    return np.isin(_marks(sheet), (RANDOM, GIVEN))
+
+
+def collected_by_class(sheet: ImageSet) -> np.ndarray:
+    """Return which rows stand for their own class alone, and say nothing of how common it is."""
+    return _marks(sheet) == COLLECTED
+
+
+def _marks(sheet: ImageSet) -> np.ndarray:
+    """Return how each row came into the file. One that was added by hand counts as collected."""
+    marks = np.char.lower(sheet.columns.get(SAMPLING, np.full(len(sheet), "")))
+    if not (ours := np.isin(marks, (RANDOM, GIVEN, CHOSEN, COLLECTED))).any():
+        return np.full(len(sheet), GIVEN)  # there is no such column, or it is the user's own
+    return np.where(ours, marks, COLLECTED)
 
 
 def learnt_images(model: Model) -> Learnt:

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from scipy import stats
 
 import anyshift
 from anyshift import UserError
@@ -11,6 +12,7 @@ from anyshift.adapters import ADAPTERS
 from anyshift.data import ImageSet
 from anyshift.evaluation import evaluate as evaluating
 from anyshift.evaluation.metrics import score
+from anyshift.model.model import new_model
 from anyshift.testing import stripes
 
 TARGET = stripes(40, seed=3)
@@ -23,28 +25,31 @@ def test_scores_by_class_and_group():
         pixels, [0, 0, 0, 0, 1, 1, 2], ["Dog", "cat", "emu"], columns=columns
     )
     result = score(images, ["cat", "dog", "fox"], np.array([1, 1, 1, 2, 0, 2, 0]))
-    assert (result.images, result.accuracy) == (6, 4 / 6)
+    assert (result.images, result.accuracy, result.known_class_accuracy) == (7, 4 / 7, 4 / 6)
     assert (result.recall, result.balanced_accuracy) == ({"cat": 0.5, "dog": 0.75}, 0.625)
-    assert (result.by, result.worst_group_accuracy) == ({"subgroup": {"a": 1, "b": 1 / 3}}, 1 / 3)
+    assert (result.by, result.worst_group_accuracy) == ({"subgroup": {"a": 1, "b": 1 / 4}}, 1 / 4)
     assert result.unknown_classes == {"emu": 1}
+    dog, fox = (result.by_class.recall[name] for name in ("dog", "fox"))
+    assert (dog.low, dog.high) == pytest.approx(stats.binomtest(3, 4).proportion_ci(0.9))
+    assert (fox.images, fox.recall, fox.low, fox.high) == (0, None, 0, 1)
+    assert (result.by_class.commonest, result.by_class.constant_accuracy) == ("dog", 4 / 7)
 
 
 @pytest.mark.parametrize("adapter", list(ADAPTERS))
 def test_permuting_the_labels_changes_no_prediction(stripes_run, monkeypatch, adapter):
     predicted = []
 
-    def spy(images, classes, predictions):
+    def spy(images, classes, predictions, *rest):
         predicted.append(predictions)
-        return score(images, classes, predictions)
+        return score(images, classes, predictions, *rest)
 
     monkeypatch.setattr(evaluating, "score", spy)
     sets = [TARGET, TARGET.replace(labels=np.random.default_rng(0).permutation(TARGET.labels))]
-    accuracies = [
-        anyshift.evaluate(stripes_run, s, adapt=adapter, batch_size=8).accuracy for s in sets
-    ]
+    options = {"adapt": adapter, "batch_size": 8, "shares": "even" if adapter == "auto" else None}
+    accuracies = [anyshift.evaluate(stripes_run, s, **options).accuracy for s in sets]
     assert accuracies[0] != accuracies[1]
     assert predicted[0].tolist() == predicted[1].tolist()
-    first, second = (anyshift.predict(stripes_run, s, adapt=adapter, batch_size=8) for s in sets)
+    first, second = (anyshift.predict(stripes_run, s, **options) for s in sets)
     assert first == second
     assert [TARGET.classes.index(p.label) for p in first] == predicted[0].tolist()
 
@@ -60,8 +65,9 @@ def test_targets_count_equally_and_match_classes_by_name(stripes_run, stripes_fo
     shutil.copytree(stripes_folder / "down", tmp_path / "across")  # mislabelled
     shutil.copytree(stripes_folder / "down", tmp_path / "new")
     result = anyshift.evaluate(stripes_run, stripes_folder, tmp_path)
-    assert [(t.images, t.accuracy) for t in result.targets] == [(48, 1), (32, 0.5)]
-    assert (result.accuracy, result.targets[1].unknown_classes) == (0.75, {"new": 16})
+    assert [(t.images, t.accuracy) for t in result.targets] == [(48, 1), (48, 1 / 3)]
+    assert result.accuracy == pytest.approx(2 / 3)
+    assert (result.known_class_accuracy, result.targets[1].unknown_classes) == (0.75, {"new": 16})
 
 
 def test_targets_that_cannot_be_scored_are_refused(stripes_run, stripes_folder):
@@ -106,7 +112,7 @@ def test_predict_takes_images_in_memory(stripes_run):
 
 def test_a_formula_as_a_label_stays_text(stripes_run, tmp_path):
     model = anyshift.load(stripes_run)
-    model = anyshift.Model(model.classifier, ("=1+1", "b", "c"), model.decoding)
+    model = new_model(model.classifier, ("=1+1", "b", "c"), model.decoding)
     anyshift.predict(model, TARGET.pixels([0]), out=tmp_path / "out.csv")
     header, row = (tmp_path / "out.csv").read_text().splitlines()
     assert (header, row.split(",")[1]) == ("path,label,confidence", "'=1+1")

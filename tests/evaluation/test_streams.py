@@ -8,7 +8,7 @@ from anyshift.core.errors import UserError
 from anyshift.data import Decoding, ImageSet
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.evaluation.evaluate import evaluate
-from anyshift.model.model import Model
+from anyshift.model.model import new_model
 from anyshift.testing import stripes
 from anyshift.transforms.streams import ORDERS
 from tests.tiny import tiny_backbone
@@ -18,7 +18,7 @@ CLASSES = ("across", "down", "grid")
 
 @pytest.fixture(scope="module")
 def model():
-    return Model(Classifier(tiny_backbone(size=32), 3).eval(), CLASSES, Decoding(size=32))
+    return new_model(Classifier(tiny_backbone(size=32), 3).eval(), CLASSES, Decoding(size=32))
 
 
 def numbered(name, start, stop, *, offset=0):
@@ -77,4 +77,7 @@ def test_a_target_too_small_to_skew_is_named_before_any_work(model, streams):
 
 @pytest.mark.parametrize("name", list(ADAPTERS))
 def test_every_adapter_takes_one_image_at_a_time(model, name):
-    assert evaluate(model, stripes(4), adapt=name, batch_size=1).targets[0].images == 4
+    shares = "even" if name == "auto" else None
+    assert (
+        evaluate(model, stripes(4), adapt=name, shares=shares, batch_size=1).targets[0].images == 4
+    )

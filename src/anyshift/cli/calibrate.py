@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from anyshift.cli import options
-from anyshift.cli.output import echo, print_json
+from anyshift.cli.output import echo, interval, print_class_report, print_json
 from anyshift.core.errors import UserError
 
 
@@ -13,7 +13,12 @@ def calibrate(
     run: options.Run,
     images: options.Images,
     labels: Annotated[
-        Path, Option(metavar="FILE.csv", help="A random sample of the images, labelled.")
+        list[Path],
+        Option(
+            metavar="FILE.csv",
+            help="A random sample of the images, labelled. Repeat it to add images that were "
+            "collected by class, in a folder for each class or in a label file.",
+        ),
     ],
     out: options.NewRun,
     site: options.NewSite = None,
@@ -52,10 +57,20 @@ def calibrate(
     record = model.info["calibration"]
     if json:
         return print_json(record)
+    if record["by_class"]["uneven"]:
+        echo("Under the new rule, where an image that goes to a person is not missed:")
+        print_class_report(record["by_class"])
+        echo()
+    alarms, collected = record["false_alarms"], record["collected"]
+    basis = f"{record['labelled']} labels" + f" and {collected} collected images" * bool(collected)
     echo(
         *record["rule"]["guarantees"],
-        f"This holds with {record['level']:.0%} confidence, from {record['labelled']} labels, for "
-        "as long as the images stay like these.",
+        f"This holds with {record['level']:.0%} confidence, from {basis}, for as long as the "
+        "images stay like these.",
+        *["It assumes that the collected images are as hard as the field's."] * bool(collected),
+        f"False alarms: {alarms['rejected']} of the sample's {alarms['images']} images of "
+        f"'{alarms['class']}' get another label, which is {alarms['share']:.0%} "
+        f"({interval(alarms)}).",
         f"{record['abstained']} of these {record['images']} images "
         f"({record['abstained_share']:.0%}) will go to a person.",
     )

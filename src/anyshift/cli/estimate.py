@@ -6,7 +6,7 @@ import typer
 from typer import Option
 
 from anyshift.cli import options
-from anyshift.cli.output import echo, percent, print_json, print_table
+from anyshift.cli.output import echo, interval, percent, print_class_report, print_json, print_table
 
 if TYPE_CHECKING:
     from anyshift import Estimate
@@ -22,7 +22,15 @@ def estimate(
     ],
     site: options.Site = None,
     adapt: options.Adapt = None,
-    shares: options.Shares = None,
+    shares: Annotated[
+        str | None,
+        Option(
+            "--shares",
+            metavar="SHARES",
+            help="Each class's share of the images, which improves the estimate: even, source, or "
+            "a list such as good=0.95,scratch=0.05.",
+        ),
+    ] = None,
     pairs: options.AdapterSettings = None,
     sample: Annotated[
         Path | None, Option(metavar="FILE.csv", help="Write a random sample to label.")
@@ -68,22 +76,44 @@ def estimate(
     if json:
         print_json(result.to_dict())
         return
+    given = [str(run), *map(str, images), *(["--site", site] if site else [])]
+    draw = shlex.join(["anyshift", "estimate", *given, "--sample", "sample.csv"])
+    if result.needs_labels:
+        step = f"Fill in {sample}" if sample else f"Run `{draw}`, fill in that file"
+        echo(f"This takes a few labels. {step}, and give it as --labels.")
+    if result.by_class and result.by_class.uneven:
+        print_class_report(result.by_class.to_dict())
+        echo()
     _print(result)
-    if not (labels or sample):
-        echo("For an exact interval, label a few images: add --sample FILE.csv.")
-    if result.accuracy is None or result.accuracy < LOW_ACCURACY:
-        at_site = ["--site", site] if site else []
-        start = shlex.join(["anyshift", "label", str(run), *map(str, images), *at_site])
+    if not (labels or sample or result.needs_labels):
+        echo("For an exact interval and each class's recall, add --sample FILE.csv, and label it.")
+    recalls = result.by_class.recall.values() if result.by_class and result.by_class.uneven else []
+    lowest = min([result.accuracy or 0, *(x.recall for x in recalls if x.recall is not None)])
+    if lowest < LOW_ACCURACY:
+        start = shlex.join(["anyshift", "label", *given])
         echo(f"A few labels may mend the model. To start, run: {start} --labels labels.csv")
 
 
 def _print(result: "Estimate") -> None:
+    span = f"{result.level:.0%} interval {interval(vars(result))}"
     if result.accuracy is None:
         echo(f"Accuracy: cannot tell, because {result.reason}.")
+    elif result.needs_labels:
+        echo(f"Accuracy: too uncertain to be useful without labels ({span}).")
     else:
         basis = f"from {result.labelled} labels" if result.labelled else "without labels"
-        interval = f"{result.level:.0%} interval {result.low:.0%} to {result.high:.0%}"
-        echo(f"Accuracy: about {result.accuracy:.0%} ({interval}), {basis}")
+        echo(f"Accuracy: about {result.accuracy:.0%} ({span}), {basis}")
+    if round(result.least_error or 0, 2):
+        echo(f"If the stated shares are right, at least {result.least_error:.0%} are wrong.")
+    if result.abstained:
+        rest = result.answered_accuracy
+        echo(
+            f"The rule leaves {result.abstained} of {result.images} images to a person, which this "
+            "scores by their guess."
+            + ("" if rest is None else f" Of the other labelled ones, {rest:.0%} are right.")
+        )
+    if result.by_class and not result.by_class.uneven:
+        print_class_report(result.by_class.to_dict())
     if result.unknown_labelled:
         known = result.labelled - result.unknown_labelled
         echo(f"On the {known} whose class the model has: {result.known_class_accuracy:.0%}")

@@ -5,12 +5,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from anyshift.cli import options
-from anyshift.cli.output import echo, percent, print_json, print_table
+from anyshift.cli.output import (
+    MOST_ROWS,
+    echo,
+    percent,
+    print_class_report,
+    print_json,
+    print_table,
+)
 
 if TYPE_CHECKING:
     from anyshift import Evaluation
 
-MOST_ROWS = 40  # of a breakdown; --json has them all
+MOST_TARGETS = 6  # that are broken down; --json has them all
 
 
 @options.with_manifest_flags("data")
@@ -79,6 +86,11 @@ def _print(result: "Evaluation", run: Path) -> None:
     feeding = "each target seen whole" if result.surveyed else f"{result.order} order"
     adapter = f"adapter {result.adapter}, {feeding}, batches of {result.batch_size}"
     echo(f"Site {result.site}, {'no adapter' if result.adapter == 'none' else adapter}\n")
+    uneven = [t for t in targets if t.by_class.uneven and len(targets) <= MOST_TARGETS]
+    for t in uneven:
+        echo(f"{t.name} has uneven classes, so its accuracy hides the rare ones:")
+        print_class_report(t.by_class.to_dict())
+        echo()
     columns = {"accuracy": "accuracy"}
     if any(target.unknown_classes for target in targets):
         columns["on known classes"] = "known_class_accuracy"
@@ -112,13 +124,13 @@ def _print(result: "Evaluation", run: Path) -> None:
     if decisions := [f"{t.name}: {t.decision}" for t in targets if t.decision]:
         echo("", *decisions)
 
-    breakdowns = {"recall": [target.recall for target in targets]}
+    breakdowns = {} if uneven == targets else {"recall": [target.recall for target in targets]}
     for column in dict.fromkeys(column for target in targets for column in target.by):
         breakdowns[column] = [target.by.get(column, {}) for target in targets]
     for title, tables in breakdowns.items():
         keys = list(dict.fromkeys(key for table in tables for key in table))
         echo()
-        if len(keys) > MOST_ROWS or len(targets) > 6:
+        if len(keys) > MOST_ROWS or len(targets) > MOST_TARGETS:
             echo(f"For {title}, add --json.")
             continue
         cells = [[key, *(percent(table.get(key)) for table in tables)] for key in keys]

@@ -104,8 +104,10 @@ def with_manifest_flags(parameter: str) -> Callable[[Command], Command]:
             if any(flags.values()):
                 from anyshift.data import Manifest
 
-                if arguments.get("labels"):
-                    arguments["labels"] = Manifest(arguments["labels"], **flags)
+                if labels := arguments.get("labels"):
+                    read = functools.partial(Manifest, **flags)
+                    several = isinstance(labels, list)
+                    arguments["labels"] = [*map(read, labels)] if several else read(labels)
                     flags["label_column"] = None
                 arguments[parameter] = [Manifest(x, **flags) for x in arguments[parameter] or ()]
             command(**arguments)

@@ -111,6 +111,8 @@ def stated_groups(images: ImageSet) -> list[Sequence[str]]:
 
 def inferred_relations(images: ImageSet) -> Relations:
     """Return the relations that file names, folders and guessed columns suggest."""
+    if not images.clues:
+        return {}
     classes = _clue(images, _CLASS)
     folders = group_folders(_clue(images, _FOLDER), classes)
     folders = ["" if name == own else name for name, own in zip(folders, classes, strict=True)]

@@ -14,7 +14,7 @@ import numpy as np
 from anyshift.adapters import Adapter
 from anyshift.core.errors import UserError
 from anyshift.core.tables import Tabular
-from anyshift.data import ImageSet, concatenate, load_images
+from anyshift.data import ImageSet, concatenate, load_images, related_units
 from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import TargetScore, score, true_labels
@@ -155,7 +155,8 @@ def evaluate(
             answered = _one_by_one(answer, variants())
         adapter, scores = predictor.adapter, []
         for images, answers in answered:  # each stream is fed only when its answers are asked for
-            found = score(images, model.classes, answers.labels.numpy(), answers.withheld.numpy())
+            given = answers.labels.numpy(), answers.withheld.numpy()
+            found = score(images, model.classes, *given, related_units(images))
             scores.append(replace(found, decision=adapter.decision()))
         surveyed = survey and type(adapter).survey is not Adapter.survey
         return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed, model.site)
@@ -180,10 +181,10 @@ def read_target(
     """Read labelled images to score `model` on, with their classes renamed by `names`."""
     hint = [*model.classes, *names]
     images = load_images(target, model.decoding, role="test", strict=strict, classes=hint)
-    if learnt := int(model.learnt.includes(images).sum()):
+    if learnt := int(model.learnt.relates_to(images).sum()):
         log.warning(
-            f"{images.name}: the model learnt from {learnt} of these {len(images)} images, so the "
-            "score flatters it."
+            f"{images.name}: the model learnt from {learnt} of these {len(images)} images, or from "
+            "others of their clip, patient or lot, so the score flatters it."
         )
     return rename_classes(images, names)
 

@@ -18,7 +18,9 @@ from anyshift.data.names import format_list
 
 LEVEL = 0.9  # of every interval and guarantee
 BINS = 10  # of confidence
+BLANK = -2  # in place of a class, for an image that the labeller passed over
 UNEVEN = 3  # classes are uneven if the commonest has this many times the images of the rarest
+_NO_BREAKDOWN = ("split", "draw_order", "skipped")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class TargetScore:
     known_class_accuracy: float  # on the images whose class the model has
     balanced_accuracy: float  # the mean of `recall`
     recall: dict[str, float]  # for each of the model's classes that the target has
+    by_class: ClassReport  # the same recalls with their intervals, and a constant answer's score
     by: dict[str, dict[str, float]]  # column, such as `domain`, to value to accuracy
     worst_group_accuracy: float | None
     unknown_classes: dict[str, int]  # the images of each class that the model lacks
@@ -84,32 +87,67 @@ def balanced_accuracy(predicted: Any, labels: Any) -> float:
     return float(np.mean(list(_means(predicted == labels, labels).values())))
 
 
-def exact_interval(right: int, wrong: int, unknown: int = 0) -> tuple[float, float]:
-    """Return Clopper and Pearson's interval, which holds however the `unknown` would fall."""
+def exact_interval(right: float, wrong: float) -> tuple[float, float]:
+    """Return Clopper and Pearson's interval for the share that is right."""
     tail = (1 - LEVEL) / 2
-    low = betaincinv(right, wrong + unknown + 1, tail) if right else 0.0
-    high = betaincinv(right + unknown + 1, wrong, 1 - tail) if wrong else 1.0
+    low = betaincinv(right, wrong + 1, tail) if right else 0.0
+    high = betaincinv(right + 1, wrong, 1 - tail) if wrong else 1.0
     return float(low), float(high)
 
 
+def label_weight(counted: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Return what each `counted` label is worth, if a group's images may all be right or all wrong.
+
+    `counted` marks labels along its last axis. The weight is 1 for unrelated images, and 1/k for
+    groups of k. It turns their number into Kish's effective sample size, with which a binomial
+    interval allows for groups (Korn and Graubard, 1998). Every image keeps an equal say in the
+    share itself, so a long clip counts for as much there as it does in the field.
+    """
+    order = groups.argsort()
+    starts = np.unique(groups[order], return_index=True)[1]
+    sizes = np.add.reduceat(counted[..., order].astype(np.int64), starts, axis=-1)
+    return sizes.sum(-1) / np.maximum((sizes**2).sum(-1), 1)
+
+
+def share_interval(
+    hits: np.ndarray, counted: np.ndarray, groups: np.ndarray
+) -> tuple[float, float]:
+    """Return the interval for the share of `hits` among the `counted` images."""
+    hits = hits[counted]
+    weight = float(label_weight(np.ones_like(hits), groups[counted]))
+    return exact_interval(weight * hits.sum(), weight * (~hits).sum())
+
+
 def class_report(
-    classes: Sequence[str], truth: np.ndarray, answers: np.ndarray, field: np.ndarray | None = None
+    classes: Sequence[str],
+    truth: np.ndarray,
+    answers: np.ndarray,
+    field: np.ndarray | None = None,
+    *,
+    groups: np.ndarray | None = None,
+    withheld: np.ndarray | None = None,
 ) -> ClassReport:
-    """Compare `answers` with `truth`. All three arrays index `classes`, with −1 for any other.
+    """Compare `answers` with `truth`. Both index `classes`, with −1 for any other class.
 
     `field` has the classes of a random sample, or the model's answers for the whole field. It says
-    how common each class is, where the images in `truth` were not drawn at random.
+    how common each class is, where the images in `truth` were not drawn at random. Related images
+    share a number in `groups`. A `withheld` image goes to a person, and so is not missed. The
+    intervals hold whichever classes the `BLANK` images have.
     """
-    recall = {}
+    groups = np.arange(len(truth)) if groups is None else groups
+    recall, blank = {}, truth == BLANK
     for label, name in enumerate(classes):
-        count, found = int((truth == label).sum()), int((answers[truth == label] == label).sum())
-        share = found / count if count else None
-        recall[name] = Recall(count, found, share, *exact_interval(found, count - found))
+        members = truth == label
+        found = answers == label if withheld is None else (answers == label) | withheld
+        count, hits = int(members.sum()), int((members & found).sum())
+        low = share_interval(found, members | (blank & ~found), groups)[0] if count else 0.0
+        high = share_interval(found, members | (blank & found), groups)[1] if count else 1.0
+        recall[name] = Recall(count, hits, hits / count if count else None, low, high)
     field = truth if field is None else field
     counts = np.bincount(field[field >= 0], minlength=len(classes))
-    most = int(counts.max())
+    most, labelled = int(counts.max()), int((field != BLANK).sum())
     uneven = most >= UNEVEN * max(int(counts.min()), 1)
-    return ClassReport(recall, classes[int(counts.argmax())], most / len(field), uneven)
+    return ClassReport(recall, classes[int(counts.argmax())], most / labelled, uneven)
 
 
 def summarise(logits: Tensor, labels: Any) -> dict[str, float]:
@@ -127,13 +165,18 @@ def score(
     classes: Sequence[str],
     predicted: np.ndarray,
     withheld: np.ndarray | None = None,
+    related: np.ndarray | None = None,
 ) -> TargetScore:
-    """Score `predicted`, which indexes the model's `classes`."""
+    """Score `predicted`, which indexes the model's `classes`. `related` numbers the groups."""
     labels = true_labels(images, classes)
     known, right = labels >= 0, predicted == labels
     answered = right if withheld is None else right[~withheld]
     recall = {classes[int(label)]: v for label, v in _means(right[known], labels[known]).items()}
-    by = {column: _means(right, x) for column, x in images.columns.items() if column != "split"}
+    by = {
+        column: _means(right, x)
+        for column, x in images.columns.items()
+        if column not in _NO_BREAKDOWN
+    }
     by = {column: means for column, means in by.items() if len(means) > 1}
     groups = next((by[column] for column in ("subgroup", "group", "domain") if column in by), None)
     unknown = Counter(images.classes[i] if i >= 0 else "" for i in images.labels[~known])
@@ -144,6 +187,7 @@ def score(
         known_class_accuracy=float(right[known].mean()),
         balanced_accuracy=balanced_accuracy(predicted[known], labels[known]),
         recall=recall,
+        by_class=class_report(classes, labels, predicted, groups=related),
         by=by,
         worst_group_accuracy=min(groups.values()) if groups else None,
         unknown_classes=dict(unknown),

@@ -6,15 +6,20 @@ from collections.abc import Mapping, Sequence
 from os import PathLike
 from typing import Any
 
+import numpy as np
+
 from anyshift.core.errors import UserError, suggest
-from anyshift.data import match_classes, require_readable
+from anyshift.data import concatenate, match_classes, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
-from anyshift.evaluation.metrics import LEVEL
+from anyshift.evaluation.metrics import LEVEL, class_report
 from anyshift.field.guarantees import Field, fit_rule
-from anyshift.field.samples import learnt_images, read_labels
+from anyshift.field.labels import Labels, read_labels
+from anyshift.field.samples import learnt_images
 from anyshift.field.sites import site_to_write
+from anyshift.heads.rule import guarantees_in_words
 from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
+from anyshift.model.site import Answers
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -25,7 +30,7 @@ DEFAULT_MAX_ERROR = 0.05
 def calibrate(
     run: Run,
     *images: Any,
-    labels: str | PathLike[str],
+    labels: str | PathLike[str] | Sequence[str | PathLike[str]],
     out: str | PathLike[str],
     site: str | None = None,
     max_error: float | None = None,
@@ -47,13 +52,16 @@ def calibrate(
         As for `predict`. The images are the field that the sample was drawn from.
     labels
         The random sample that `estimate` or `label(random=True)` wrote, with its labels filled in.
+        In a list, it may be joined by images that were collected by class, as from a scrap bin: a
+        folder of class folders, or a label file. Those count for their class's recall alone.
     out, overwrite
         The folder for the new model, and whether a model there may be replaced.
     site
         As for `adapt`.
     max_error
         The largest share of errors among the answered images. An image of a class that the model
-        lacks is an error. Without `min_recall`, the default is 0.05.
+        lacks is an error. Without `min_recall`, the default is 0.05, and a limit is refused if
+        always answering the commonest class might meet it.
     min_recall
         For some classes, the least share of their images that gets that label or goes to a person.
     map
@@ -62,7 +70,8 @@ def calibrate(
     Returns
     -------
     Model
-        Its `rule` applies wherever it predicts. `info["calibration"]` has the figures.
+        Its `rule` applies wherever it predicts. `info["calibration"]` has the figures, among them
+        the rule's cost in `false_alarms` and `abstained_share`.
 
     Examples
     --------
@@ -84,22 +93,29 @@ def calibrate(
     recalls = _by_class(min_recall or {}, model.classes)
     inputs = read_inputs(model, images, strict)
     require_readable(inputs)
-    sample = read_labels(labels, inputs, model, names, learnt_images(model))
-    plain = Predictor(model, device=device).predict(inputs, seed=seed)
-    rule = fit_rule(Field(model.classes, plain.probabilities.numpy(), sample), max_error, recalls)
-    rule = rule.model_copy(update={"guarantees": _in_words(max_error, recalls)})
+    if not (sources := [labels] if isinstance(labels, str | PathLike) else labels):
+        raise UserError("Name the labelled random sample in `labels`.")
+    learnt = learnt_images(model)
+    field, collected, known, pool = read_labels(sources, inputs, model, names, learnt, strict)
+    both = concatenate([field, collected]) if len(collected) else field
+    plain = Predictor(model, device=device).predict(both, seed=seed)
+    outputs = Field(model.classes, plain.probabilities.numpy(), known, pool)
+    rule = fit_rule(outputs, max_error, recalls)
+    rule = rule.model_copy(update={"guarantees": guarantees_in_words(max_error, recalls)})
     ruled = dataclasses.replace(model.active_site, rule=rule)
     answers = ruled.answer(None, plain.logits)
-    withheld = answers.withheld
+    withheld, changed = answers.withheld, (answers.labels != plain.labels) & ~answers.withheld
     record = {
         "level": LEVEL,
         "max_error": max_error,
         "min_recall": recalls,
-        "labelled": len(sample.rows),
-        "images": len(inputs),
-        "abstained": int(withheld.sum()),
-        "abstained_share": int(withheld.sum()) / len(inputs),
-        "relabelled": int(((answers.labels != plain.labels) & ~withheld).sum()),
+        "labelled": known.labelled,
+        "collected": len(collected),
+        **_misses_and_false_alarms(model.classes, known, answers),
+        "images": len(field),
+        "abstained": int(withheld[: len(field)].sum()),
+        "abstained_share": int(withheld[: len(field)].sum()) / len(field),
+        "relabelled": int(changed[: len(field)].sum()),
         "rule": rule.model_dump(mode="json"),
     }
     model = with_site(model, ruled.with_history(calibration=record))
@@ -119,11 +135,23 @@ def _by_class(recalls: Mapping[str, float], classes: Sequence[str]) -> dict[str,
     return found
 
 
-def _in_words(max_error: float | None, recalls: Mapping[str, float]) -> tuple[str, ...]:
-    lines = [
-        f"At least {100 * recall:.4g}% of the images of '{name}' get that label or go to a person."
-        for name, recall in recalls.items()
-    ]
-    if max_error is not None:
-        lines.insert(0, f"At most {100 * max_error:.4g}% of the answers are wrong.")
-    return tuple(lines)
+def _misses_and_false_alarms(
+    classes: Sequence[str], known: Labels, answers: Answers
+) -> dict[str, Any]:
+    """Measure the rule on the labels. Only the random sample speaks for the commonest class."""
+    known = known[known.drawn | (known.truth != known.commonest)]
+    given, withheld = (np.asarray(x)[known.rows] for x in (answers.labels, answers.withheld))
+    sample = known.truth[known.drawn]
+    report = class_report(
+        classes, known.truth, given, sample, groups=known.groups, withheld=withheld
+    )
+    passed = report.recall[report.commonest]
+    false_alarms = {
+        "class": report.commonest,
+        "images": passed.images,
+        "rejected": passed.images - passed.found,
+        "share": (passed.images - passed.found) / passed.images,
+        "low": 1 - passed.high,
+        "high": 1 - passed.low,
+    }
+    return {"by_class": report.to_dict(), "false_alarms": false_alarms}

@@ -16,15 +16,16 @@ from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
-from anyshift.evaluation.metrics import LEVEL, exact_interval
-from anyshift.field.label_free import Evidence, Verdict, assess
-from anyshift.field.samples import Labels, learnt_images, read_labels, write_sample
+from anyshift.evaluation.metrics import BLANK, LEVEL, ClassReport, class_report
+from anyshift.field.label_free import Evidence, Verdict, assess, share_gap
+from anyshift.field.labels import Labels, read_labels
+from anyshift.field.samples import learnt_images, write_sample
 from anyshift.field.wrap import with_source
 from anyshift.heads.neighbours import SourceNeighbours
 from anyshift.model.model import Model, Run, open_model, read_inputs
-from anyshift.model.predictor import Predictor, open_predictor
+from anyshift.model.predictor import AUTO, Predictor, open_predictor
 from anyshift.model.rows import Learnt
-from anyshift.model.shares import Shares
+from anyshift.model.shares import Shares, parse_shares
 from anyshift.model.site import SOURCE, Answers, NotFinite, Site
 from anyshift.training.calibrating import calibrated
 from anyshift.training.source import training_split
@@ -32,6 +33,7 @@ from anyshift.training.source import training_split
 log = logging.getLogger(__name__)
 
 SAMPLE_SIZE, LISTED = 50, 10
+WIDEST_USEFUL = 0.25  # an interval without labels that is wider than this supports no decision
 CAVEAT = (
     "Without labels this is an informed guess. A broken shortcut can fool it: a model that relies "
     "on a cue such as the background stays confident when the cue stops matching the class."
@@ -43,7 +45,8 @@ class Estimate(Tabular):
     """The accuracy to expect, and the shift. Shares are fractions; what is unknown is None.
 
     With labels, an image of a class that the model lacks counts as an error, and is left out of
-    `known_class_accuracy`. Without labels, such images cannot be seen.
+    `known_class_accuracy`. Without labels, such images cannot be seen. An image that the model's
+    rule leaves to a person is scored by its guess.
     """
 
     accuracy: float | None  # None: cannot tell, for the `reason` given
@@ -51,6 +54,7 @@ class Estimate(Tabular):
     high: float
     level: float  # of the interval
     reason: str | None
+    needs_labels: bool  # there were none, and the interval is too wide to act on
     labelled: int  # images behind the interval; 0 if it was made without labels
     caveat: str | None
     images: int
@@ -61,12 +65,17 @@ class Estimate(Tabular):
     least_familiar: list[dict[str, Any]]  # path, label, confidence, distance
     known_class_accuracy: float | None = None
     unknown_labelled: int = 0  # labelled images of classes that the model lacks
+    by_class: ClassReport | None = None  # with labels: each class's recall, with its interval
+    abstained: int = 0  # images that the rule leaves to a person
+    answered_accuracy: float | None = None  # on the other labelled images, if there are both kinds
+    least_error: float | None = None  # with stated shares: how far the answers' shares are off
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
-        yield {key: value for key, value in vars(self).items() if key != "least_familiar"}
+        nested = ("least_familiar", "by_class")
+        yield {key: value for key, value in vars(self).items() if key not in nested}
 
 
 def estimate(
@@ -91,13 +100,16 @@ def estimate(
 
     Parameters
     ----------
-    run, *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
+    run, *images, site, adapt, adapter_settings, batch_size, seed, device, strict
         As for `predict`.
+    shares
+        Each class's share of the images, as for `predict`. It needs no adapter here: answers whose
+        shares differ from these must be wrong, which improves an estimate without labels.
     sample, sample_size, overwrite
         A CSV file for a random sample to label, its length, and whether it may replace a file.
     labels
         That file with its labels filled in, which makes the interval an exact one. Labels that
-        `label` chose, and those that the model has learnt from, are left out.
+        were not drawn at random, and those that the model has learnt from, are left out.
     map
         As for `evaluate`.
     source
@@ -124,12 +136,21 @@ def estimate(
     trained = _with_source_rows(model.at_site(SOURCE if SOURCE in model.sites else None), source)
     if not len(trained.active_site.source) and labels is None and sample is None:
         raise UserError(_no_source_rows(model))
-    predictor = open_predictor(model, adapt, shares, adapter_settings, device)
-    field = read_inputs(model, images, strict)
+    counts = model.record.get("class_counts")
+    stated = None if shares is None else np.array(parse_shares(shares, model.classes, counts))
+    for_adapter = shares if adapt == AUTO else None
+    predictor = open_predictor(model, adapt, for_adapter, adapter_settings, device)
+    field, known = read_inputs(model, images, strict), None
     require_readable(field)
     field = field.replace(labels=np.full(len(field), -1), classes=())
     learnt = Learnt() if labels is None and sample is None else _excluded_from_sample(model, field)
-    known = None if labels is None else read_labels(labels, field, model, names, learnt)
+    if labels is not None:
+        field, collected, known, _ = read_labels([labels], field, model, names, learnt, strict)
+        if len(collected):
+            log.warning(
+                f"{labels}: left out {len(collected)} labels that were not drawn at random, "
+                "which would bias the result. `anyshift evaluate` gives the recall on such images."
+            )
 
     score, figures = model.active_site.history.validation, dict[str, Any]()
     figures |= {"shift": None, "unfamiliar": None, "least_familiar": []}
@@ -142,15 +163,18 @@ def estimate(
     else:
         if features is not None and len(trained.active_site.source) > 1:
             figures |= _shift(trained.active_site, features, answers, model.classes, field)
+        figures["abstained"] = int(answers.withheld.sum())
+        if stated is not None:
+            figures["least_error"] = share_gap(answers.labels.numpy(), stated)
         if known is not None:
-            verdict, by_class = _proven(known, answers.labels.numpy())
-            figures |= by_class
+            verdict, measured = _measured(known[known.drawn], answers, model.classes)
+            figures |= measured
         elif model.active_site.history.updates:
             verdict = Verdict(None, reason="the model was updated, so its source is no guide")
         elif features is None or trained.active_site.source_logits is None:
             verdict = Verdict(None, reason="the model remembers no held-out source images")
         else:
-            verdict = assess(evidence(trained.active_site, features, answers))
+            verdict = assess(evidence(trained.active_site, features, answers, stated))
     if decision := predictor.adapter.decision():
         log.info(decision)
     if sample is not None:
@@ -159,7 +183,8 @@ def estimate(
     return Estimate(
         **asdict(verdict),
         level=LEVEL,
-        labelled=0 if known is None else len(known.rows),
+        needs_labels=known is None and verdict.high - verdict.low > WIDEST_USEFUL,
+        labelled=0 if known is None else known.labelled,
         caveat=CAVEAT if known is None else None,
         images=len(field),
         adapter=predictor.adapter.name,
@@ -184,19 +209,14 @@ def observe(
     return answers, Predictor(trained, device=predictor.device).embed(images, batch_size)
 
 
-def evidence(trained: Site, features: Tensor, answers: Answers) -> Evidence:
+def evidence(
+    trained: Site, features: Tensor, answers: Answers, shares: np.ndarray | None = None
+) -> Evidence:
     """Return what can be seen without labels, with all confidences at the source's temperature."""
-    logits = trained.source_logits, trained.head(features), answers.logits
-    at_source, unadapted, given = (trained.answer(None, x).probabilities.numpy() for x in logits)
-    source = trained.source
-    return Evidence(
-        source.features.numpy(),
-        source.labels.numpy(),
-        at_source,
-        features.numpy(),
-        unadapted,
-        given,
-    )
+    logits = trained.source_logits, answers.logits
+    at_source, given = (trained.answer(None, x).probabilities.numpy() for x in logits)
+    source = trained.source.features.numpy(), trained.source.labels.numpy(), at_source
+    return Evidence(*source, features.numpy(), given, answers.labels.numpy(), shares)
 
 
 def _with_source_rows(model: Model, source: Any) -> Model:
@@ -243,12 +263,19 @@ def _excluded_from_sample(model: Model, field: ImageSet) -> Learnt:
     return updated
 
 
-def _proven(known: Labels, predicted: np.ndarray) -> tuple[Verdict, dict[str, Any]]:
-    """Return the verdict on all labelled images, and the fields about the known classes."""
-    right, blank = int((predicted[known.rows] == known.truth).sum()), len(known.passed_over)
-    count, own = len(known.rows), int((known.truth >= 0).sum())
-    verdict = Verdict(right / count, *exact_interval(right, count - right, blank))
-    return verdict, {"known_class_accuracy": right / own, "unknown_labelled": count - own}
+def _measured(
+    known: Labels, answers: Answers, classes: Sequence[str]
+) -> tuple[Verdict, dict[str, Any]]:
+    """Return the verdict on a random sample, and the fields of an `Estimate` that need labels."""
+    given, withheld = (x.numpy()[known.rows] for x in (answers.labels, answers.withheld))
+    right, filled = given == known.truth, known.truth != BLANK
+    answered = right[filled & ~withheld]
+    return Verdict(float(right[filled].mean()), *known.interval(right)), {
+        "known_class_accuracy": float(right[known.truth >= 0].mean()),
+        "unknown_labelled": int((known.truth == -1).sum()),
+        "by_class": class_report(classes, known.truth, given, groups=known.groups),
+        "answered_accuracy": float(answered.mean()) if 0 < len(answered) < filled.sum() else None,
+    }
 
 
 def _shift(

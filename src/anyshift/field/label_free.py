@@ -27,8 +27,9 @@ class Evidence:
     source_labels: np.ndarray
     source_probabilities: np.ndarray
     features: np.ndarray
-    unadapted: np.ndarray  # probabilities
-    probabilities: np.ndarray  # the adapter's, whose accuracy is in question
+    probabilities: np.ndarray  # after any adapter
+    answers: np.ndarray  # after any rule; their accuracy is in question
+    shares: np.ndarray | None = None  # of the classes, if the user has stated them
 
     @property
     def source_accuracy(self) -> float:
@@ -109,8 +110,8 @@ def noise(s: Signals, accuracy: float) -> float:
 def signals(seen: Evidence) -> Signals:
     neighbours = SourceNeighbours(seen.source_features)
     source_shares, shares = (
-        np.bincount(rows.argmax(1), minlength=rows.shape[1]) / len(rows)
-        for rows in (seen.source_probabilities, seen.probabilities)
+        np.bincount(answers, minlength=seen.probabilities.shape[1]) / len(answers)
+        for answers in (seen.source_probabilities.argmax(1), seen.answers)
     )
     return Signals(
         images=len(seen.features),
@@ -123,10 +124,17 @@ def signals(seen: Evidence) -> Signals:
     )
 
 
+def share_gap(answers: np.ndarray, shares: np.ndarray) -> float:
+    """Return the least share of errors with which classes of these `shares` give these answers."""
+    given = np.bincount(answers, minlength=len(shares)) / len(answers)
+    return float(np.abs(given - shares).sum() / 2)
+
+
 def thresholded_confidence(seen: Evidence) -> float:
     """Return ATC (Garg et al., ICLR 2022): the share above a confidence set on the source."""
     threshold = np.quantile(seen.source_probabilities.max(1), 1 - seen.source_accuracy)
-    return float(np.mean(seen.probabilities.max(1) >= threshold))
+    confidence = seen.probabilities[np.arange(len(seen.answers)), seen.answers]
+    return float(np.mean(confidence >= threshold))
 
 
 def cluster_agreement(seen: Evidence) -> float:
@@ -138,15 +146,15 @@ def cluster_agreement(seen: Evidence) -> float:
     source = unit(seen.source_features - centre)
     prototypes, classes = _prototypes(source, seen.source_labels)
 
-    def agreement(features: np.ndarray, probabilities: np.ndarray) -> float:
+    def agreement(features: np.ndarray, answers: np.ndarray) -> float:
         start = nearest(unit(features - centre), prototypes)[0]
         clusters = _k_means(unit(features - features.mean(0)), start)
-        return float(np.mean(classes[clusters] == probabilities.argmax(1)))
+        return float(np.mean(classes[clusters] == answers))
 
     # Where classes make poor clusters even at the source, that much disagreement is no error.
-    at_source = agreement(seen.source_features, seen.source_probabilities)
+    at_source = agreement(seen.source_features, seen.source_probabilities.argmax(1))
     allowance = max(1.0, seen.source_accuracy / max(at_source, 1e-6))
-    return min(1.0, allowance * agreement(seen.features, seen.probabilities))
+    return min(1.0, allowance * agreement(seen.features, seen.answers))
 
 
 def _prototypes(rows: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

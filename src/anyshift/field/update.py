@@ -128,7 +128,7 @@ def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -
         updated,
         field=dataclasses.replace(rows, answers=torch.from_numpy(after)),
         prior=site.prior or site.head,
-        learnt=site.learnt | Learnt.of(labelled),
+        learnt=site.learnt | Learnt.of(labelled, among=field),
     )
 
     answers = (x.head(features).argmax(1).numpy() for x in (site, updated))

@@ -1,6 +1,6 @@
 """Which answer a model gives, and when it leaves an image to a person."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import torch
@@ -11,6 +11,8 @@ from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
 
 Share = Annotated[float, Field(ge=0, le=1)]
+
+_ON_ERRORS = "At most"  # how the guarantee on the error begins, in every stored rule
 
 
 class Rule(Settings):
@@ -42,10 +44,24 @@ class Rule(Settings):
         return labels, withheld
 
 
+def guarantees_in_words(max_error: float | None, recalls: Mapping[str, float]) -> tuple[str, ...]:
+    lines = [
+        f"At least {100 * recall:.4g}% of the images of '{name}' get that label or go to a person."
+        for name, recall in recalls.items()
+    ]
+    if max_error is not None:
+        lines.insert(0, f"{_ON_ERRORS} {100 * max_error:.4g}% of the answers are wrong.")
+    return tuple(lines)
+
+
 def with_limits(
     rule: Rule | None, min_confidence: float | None, max_novelty: float | None
 ) -> Rule | None:
-    """Return a model's rule, tightened by the limits that a user gave, or None without either."""
+    """Return a model's rule, tightened by the limits that a user gave, or None without either.
+
+    Sending more images to a person misses none, so a guarantee on a recall stays. One on the error
+    goes, because the withheld answers may have been the right ones.
+    """
     for flag, value in {"--min-confidence": min_confidence, "--max-novelty": max_novelty}.items():
         if value is not None and not 0 <= value <= 1:
             raise UserError(f"{flag} must be between 0 and 1, such as 0.9, and is {value}.")
@@ -56,4 +72,7 @@ def with_limits(
         "min_confidence": max(rule.min_confidence, min_confidence or 0),
         "max_novelty": min(rule.max_novelty, 1 if max_novelty is None else max_novelty),
     }
-    return rule.model_copy(update=limits)
+    if rule.model_copy(update=limits) == rule:
+        return rule
+    kept = tuple(line for line in rule.guarantees if not line.startswith(_ON_ERRORS))
+    return rule.model_copy(update={**limits, "guarantees": kept})

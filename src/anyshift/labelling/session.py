@@ -1,6 +1,7 @@
 """One sitting of labelling: which images are listed, which come next, and the answers so far."""
 
 import threading
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import PurePath
@@ -19,10 +20,10 @@ from anyshift.data.readers.cells import label_values
 from anyshift.data.readers.locate import locate
 from anyshift.data.sources import read_sources
 from anyshift.field.choose import Chooser
-from anyshift.field.samples import CHOSEN, RANDOM, as_file, sample_order
+from anyshift.field.samples import CHOSEN, RANDOM, SKIPPED, as_file, sample_order
 from anyshift.field.update import source_head
 from anyshift.labelling.pictures import Originals
-from anyshift.labelling.sheet import SKIPPED, Sheet
+from anyshift.labelling.sheet import Sheet
 from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt, image_ids
@@ -70,7 +71,7 @@ class Session:
                 listed = [(item, label) for item, label, _ in self._rows()]
             ids = torch.tensor([item.id for item, _ in listed], dtype=torch.long)
             taken = self.model.learnt | Learnt(ids)
-            rows = self._draw(count, taken) if random else self._choose(count, taken, listed)
+            rows = self._draw(count) if random else self._choose(count, taken, listed)
             with self._lock:
                 self._refresh()
                 files = [as_file(self.field.images, row, self.sheet.path) for row in rows]
@@ -110,9 +111,21 @@ class Session:
             item = next((item for item in self._items.values() if item and item.id == image), None)
         return item.source.picture(item.row) if item else None
 
-    def _draw(self, count: int, taken: Learnt) -> list[int]:
-        order = sample_order(self.field.images, self.seed, taken)
-        return order[np.sort(np.unique(self._ids[order], return_index=True)[1])][:count].tolist()
+    def _draw(self, count: int) -> list[int]:
+        """Go on with the random order. A picture is drawn once for each file that holds it."""
+        with self._lock:
+            items = map(self._items.get, self.sheet.column("path"))
+            listed = Counter(item.id for item in items if item)
+        rows = []
+        for row, key in zip(self._order.tolist(), self._ids[self._order].tolist(), strict=True):
+            listed[key] -= 1
+            if listed[key] < 0:
+                rows.append(row)
+        return rows[:count]
+
+    @cached_property
+    def _order(self) -> np.ndarray:
+        return sample_order(self.field.images, self.seed, self.model.learnt)
 
     def _choose(self, count: int, taken: Learnt, listed: list[tuple[Item, str]]) -> list[int]:
         memory, classes, images = self.model.active_site.field, self.classes(), self.field.images

@@ -12,9 +12,7 @@ from anyshift.data.readers.columns import find_columns
 from anyshift.data.readers.delimited import parse_delimited
 from anyshift.data.readers.provenance import doubt_labels
 from anyshift.data.spreadsheets import unescape
-from anyshift.field.samples import GIVEN, SAMPLING
-
-SKIPPED = "skipped"
+from anyshift.field.samples import DRAW_ORDER, GIVEN, RANDOM, SAMPLING, SKIPPED, draw_number
 
 
 class Sheet:
@@ -46,9 +44,16 @@ class Sheet:
     def add(self, files: Iterable[str], sampling: str) -> None:
         """Add a row with an empty label for each file."""
         at = self._place(SAMPLING, GIVEN)
+        last = max(map(draw_number, self.column(DRAW_ORDER)), default=0)
+        first = len(self.rows) if last else 0  # the first numbers also go to the rows so far
         for file in files:
             self.rows.append(cells := [""] * len(self.header))
             cells[self._places["path"]], cells[at] = file, sampling
+        if sampling == RANDOM:
+            place = self._place(DRAW_ORDER)
+            drawn = (cells for cells in self.rows[first:] if cells[at].lower() in (RANDOM, GIVEN))
+            for number, cells in enumerate(drawn, last + 1):
+                cells[place] = str(number)
         self._save()
 
     def answer(self, rows: Iterable[int], label: str, skipped: bool) -> None:
@@ -82,8 +87,6 @@ class Sheet:
         padding = [""] * len(self.header)
         self.rows = [[*map(unescape, cells), *padding[len(cells) :]] for _, cells in grid.rows]
         self._places = places
-        if SKIPPED in self.header:
-            places[SKIPPED] = self.header.index(SKIPPED)
 
     def _place(self, name: str, filler: str = "") -> int:
         """Return a column's place. If it is new, the rows so far get `filler`."""

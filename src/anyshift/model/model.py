@@ -362,8 +362,13 @@ def limited(model: Model, min_confidence: float | None, max_novelty: float | Non
             "This model remembers too few images to tell how novel another is. Leave out "
             "--max-novelty, or give it some with `anyshift update`."
         )
-    if site.rule:
-        log.warning("The model's guarantee was proven without these limits, and may not hold now.")
+    if site.rule and rule and rule.guarantees != site.rule.guarantees:
+        log.warning(
+            "The guarantee on the error was proven without these limits, and does not apply with "
+            "them. To keep it, leave them out, or calibrate with a smaller --max-error."
+            + " The guarantee on the recall still holds."
+            * bool(rule.guarantees)
+        )
     return with_site(model, replace(site, rule=rule))
 
 

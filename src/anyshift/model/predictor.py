@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -48,6 +49,7 @@ class Predictor:
         *,
         cache: bool = True,
     ) -> None:
+        model = model if adapter == NO_ADAPTER else _without_guarantees(model)
         self.model, self.site = model, model.active_site
         self.device, self._cache = pick_device(device), cache
         trains = ADAPTERS[adapter].trains_backbone
@@ -57,10 +59,6 @@ class Predictor:
             self.adapter = create_adapter(adapter, own.cpu(), settings)
         if trains or not self.adapter.head_only:
             self.adapter = create_adapter(adapter, place(own, self.device), settings)
-        if self.site.rule and self.site.rule.guarantees and adapter != NO_ADAPTER:
-            log.warning(
-                "The model's guarantee was proven without an adapter, and may not hold now."
-            )
 
     @cached_property
     def embedder(self) -> Embedder:
@@ -187,6 +185,20 @@ def require_portable_guarantee(model: "Model", where: str) -> None:
             f"The model's guarantee was proven in int8 on a CPU, and would not hold {where}. Run "
             "`anyshift calibrate` again with the same sample, which proves it for every runtime."
         )
+
+
+def _without_guarantees(model: "Model") -> "Model":
+    """Return the model with the same thresholds, which promise nothing under an adapter."""
+    site = model.active_site
+    if site.rule is None or not site.rule.guarantees:
+        return model
+    log.warning(
+        "The guarantee was proven without an adapter, and does not apply with one. To have both, "
+        "run `anyshift adapt`, and then `anyshift calibrate` on its model."
+    )
+    rule = site.rule.model_copy(update={"guarantees": ()})
+    site = replace(site.with_history(calibration=None), rule=rule)
+    return replace(model, sites={**model.sites, model.site: site})
 
 
 def _auto_settings(model: "Model", shares: Shares) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from anyshift.data import ImageSet
+from anyshift.data import ImageSet, all_group_ids
 
 MOST_SOURCE_ROWS = 2000
 UNLABELLED = -1
@@ -57,17 +57,29 @@ class Learnt:
     """The images whose labels a model has seen, which can prove nothing about it."""
 
     ids: Tensor = field(default_factory=_nothing)
+    groups: Tensor = field(default_factory=_nothing)  # their clips, patients and lots
 
     @classmethod
-    def of(cls, images: ImageSet) -> Self:
-        return cls(torch.from_numpy(image_ids(images)))
+    def of(cls, images: ImageSet, among: ImageSet | None = None) -> Self:
+        """`among` gives the groups of images that were copied out of it, as a clip's frames are."""
+        ids, groups = image_ids(images), all_group_ids(images).ravel()
+        if among is not None:
+            groups = np.append(groups, all_group_ids(among)[np.isin(image_ids(among), ids)])
+        return cls(torch.from_numpy(ids), torch.from_numpy(np.unique(groups[groups != 0])))
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __or__(self, other: "Learnt") -> "Learnt":
-        return Learnt(torch.cat([self.ids, other.ids]).unique())
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Learnt(*(torch.cat(pair).unique() for pair in pairs))
 
     def includes(self, images: ImageSet) -> np.ndarray:
         """Return whether each image is among these."""
         return np.isin(image_ids(images), self.ids.numpy())
+
+    def relates_to(self, images: ImageSet) -> np.ndarray:
+        """Return whether each image is among these, or shares a group with one of them."""
+        if not len(self.groups):
+            return self.includes(images)
+        return self.includes(images) | np.isin(all_group_ids(images), self.groups.numpy()).any(1)

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from anyshift.data import ImageSet
+from anyshift.data import ImageSet, related_units
 from anyshift.evaluation.metrics import (
     Calibration,
     TargetScore,
     calibration,
-    exact_interval,
     score,
+    share_interval,
     true_labels,
 )
 from anyshift.field.samples import drawn_at_random
@@ -110,11 +110,11 @@ def score_set(
             heat_map=picture_url(overlay(picture, maps[index])),
         )
 
-    fair = drawn_at_random(images) & ~learnt.includes(images)
+    fair = drawn_at_random(images) & ~learnt.relates_to(images)
+    groups = related_units(images)
 
     def interval(rows: np.ndarray) -> tuple[float, float] | None:
-        hits = right[rows & fair]
-        return exact_interval(int(hits.sum()), int((~hits).sum())) if len(hits) else None
+        return share_interval(right, rows & fair, groups) if (rows & fair).any() else None
 
     def of_class(name: str, recall: float) -> Part:
         members, given = (rows == model.classes.index(name) for rows in (labels, answers))

@@ -34,9 +34,9 @@ class ServedSite:
         settings: AdapterSettings,
         device: str,
     ) -> None:
-        self.model, self.name = model, model.site
         # Cached, a server's images would fill the disk.
         self.predictor = open_predictor(model, adapt, shares, settings, device, cache=False)
+        self.model, self.name = self.predictor.model, model.site
         self.monitor = DriftMonitor(model.active_site)
 
     def answer(self, pixels: np.ndarray, *, adapt: bool) -> Answers:

@@ -29,6 +29,8 @@ COLUMN_NAMES = {
     "subgroup": ("subgroup",),
     "bias": ("bias",),
     "sampling": ("sampling",),  # how `anyshift label` came to ask for the image
+    "draw_order": ("draworder",),  # its place in a random sample, which outlasts any sorting
+    "skipped": ("skipped",),
 }
 OPTIONAL_COLUMNS = tuple(column for column in COLUMN_NAMES if column not in ("path", "label"))
 

@@ -25,7 +25,7 @@ from anyshift.data.spreadsheets import unescape
 log = logging.getLogger(__name__)
 
 _FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
-_SAMPLE_COLUMNS = {"path", "label", "sampling", "skipped"}
+_SAMPLE_COLUMNS = {"path", "label", "sampling", "draw_order", "skipped"}
 _MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
 # These columns are never taken for the label merely because they stand beside the path.
 _NOT_A_LABEL = re.compile(
@@ -69,7 +69,7 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
         grid = label_studio.without_bookkeeping(grid, manifest)
     header, table = grid.header, Table({}, grid.header)
     # The sample that `estimate` writes is read under the same flags as the images it came from.
-    path_column = None if header == ["path", "label"] else manifest.path_column
+    path_column = None if {"path"} < set(header) <= _SAMPLE_COLUMNS else manifest.path_column
     label_column = manifest.label_column or grid.label_column
     places = find_columns(header, name, path_column, label_column, _optional(header, manifest))
     if "path" not in places:

@@ -1,28 +1,30 @@
-"""How far can `anyshift estimate` be trusted? `python experiments/estimates.py DATA_ROOT RUNS`.
+"""How far can `estimate` be trusted without labels? `python experiments/estimates.py DATA_ROOT`.
 
-DATA_ROOT holds the real pairs, pacs, office10, digits, bar and cifar10. Models that have no rows in
-results/estimates.json are measured, and trained in RUNS if it lacks them. Without arguments, only
-the tables are made again.
+Each case is a model and its target, whole or with one class made common. Models that have no rows
+in results/estimates.json are measured. Without a data root, only the tables are made again.
 """
 
 import argparse
 import json
+import logging
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+import anyshift
 from anyshift.core.files import read_json, write_text
 from anyshift.core.seeds import derive_seed
+from anyshift.data import load_images
+from anyshift.evaluation.metrics import true_labels
+from anyshift.field.estimate import WIDEST_USEFUL, evidence, observe
 from anyshift.field.label_free import (
     CONSTANTS,
-    FEWEST_IMAGES,
     Constants,
-    Evidence,
     Signals,
     expected,
     exposure,
@@ -30,98 +32,86 @@ from anyshift.field.label_free import (
     noise,
     signals,
 )
-from anyshift.heads.neighbours import nearest, unit
-
-if TYPE_CHECKING:
-    from estimate_pairs import Pair
+from anyshift.model.predictor import open_predictor
+from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "estimates.json"
-# No estimator can see a broken shortcut, so these are scored but never fitted to.
-SHORTCUTS = ("bar-train-erm", "b-cifar-erm")
 FITTED_LEVEL = 0.9
-AS_IT_IS = "as it is"
+SKEWS = {"one class is 60%": 0.6, "one class is 95%": 0.95}
+FEWEST_IMAGES = 32  # that the adapter needs
+STEP = 0.05  # to which the stated shares are rounded
+# Small networks, which are scored but never fitted to.
+RESNETS = {"aerial": "rsscn7", "blood": "barcelona", "solar_cells": "monocrystalline"}
+RESNET = {"method": "erm", "size": 64, "epochs": 5}
 
 Row = dict[str, Any]
 
 
-def rivals(seen: Evidence, s: Signals) -> dict[str, float]:
-    """Other estimates of the accuracy, with no fitted constant."""
-    answers, labels = seen.probabilities.argmax(1), seen.source_labels
-    confidence = seen.probabilities.max(1).mean()
-    drop = seen.source_probabilities.max(1).mean() - confidence
-    source, features = (unit(x - x.mean(0)) for x in (seen.source_features, seen.features))
-    classes = np.unique(labels)
-    means = unit(np.stack([source[labels == label].mean(0) for label in classes]))
-    return {
-        "source accuracy": s.source_accuracy,
-        "mean confidence": confidence,
-        "difference of confidences": np.clip(s.source_accuracy - drop, 0, 1),
-        "ATC": s.atc,
-        "agreement with the unadapted model": np.mean(seen.unadapted.argmax(1) == answers),
-        "agreement with the nearest neighbour": np.mean(
-            labels[nearest(features, source)[0]] == answers
-        ),
-        "agreement with the nearest class mean": np.mean(
-            classes[nearest(features, means)[0]] == answers
-        ),
-        "agreement with the clusters": s.agreement,
-        "mean of ATC and the clusters": (s.atc + s.agreement) / 2,
-    }
-
-
-def variants(pair: "Pair") -> Iterator[tuple[str, Evidence, np.ndarray]]:
-    """The pair itself, then other situations that can be made from its arrays."""
-    seen, labels = pair.evidence, pair.labels
-    yield AS_IT_IS, seen, labels
-    if pair.adapter != "none" or pair.case.name in SHORTCUTS:
-        return
-    count = seen.probabilities.shape[1]
-    rng = np.random.default_rng(derive_seed(pair.case.name, pair.target))
-    common = {
-        "half of the classes are rare": np.isin(labels, rng.permutation(count)[: count // 2]),
-        "one class is most of the field": labels == np.bincount(labels).argmax(),
-    }
-    for name, kept in common.items():
-        kept = kept | (rng.random(len(labels)) < 0.05)
-        answers = seen.unadapted[kept]
-        part = replace(seen, features=seen.features[kept], unadapted=answers, probabilities=answers)
-        yield name, part, labels[kept]
-    merge = np.eye(2)[np.arange(count) % 2]
-    source = seen.source_features, seen.source_labels % 2, seen.source_probabilities @ merge
-    answers = seen.unadapted @ merge
-    yield "classes merged into two", Evidence(*source, seen.features, answers, answers), labels % 2
-    if pair.target == next(iter(pair.case.targets)):
-        ours, theirs = np.array_split(rng.permutation(len(seen.source_labels)), 2)
-        features, truth, answers = (
-            seen.source_features,
-            seen.source_labels,
-            seen.source_probabilities,
+def fields(labels: np.ndarray, name: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield the rows of the whole target, and of subsamples with each class in turn common."""
+    rng = np.random.default_rng(derive_seed(name))
+    yield "as it is", np.arange(len(labels))
+    for label in np.unique(labels):
+        own, others = (
+            rng.permutation(np.flatnonzero(x)) for x in (labels == label, labels != label)
         )
-        halves = features[ours], truth[ours], answers[ours], features[theirs]
-        yield "no shift", Evidence(*halves, answers[theirs], answers[theirs]), truth[theirs]
+        for field, share in SKEWS.items():
+            few = others[: max(1, round(len(own) * (1 - share) / share))]
+            rows = np.concatenate([own[: round(len(few) * share / (1 - share))], few])
+            if len(rows) >= FEWEST_IMAGES:
+                yield field, rows
+
+
+def roughly(shares: np.ndarray) -> np.ndarray:
+    """Return shares as a user states them: rounded, with the smallest left to share the rest."""
+    stated = STEP * np.round(shares / STEP)
+    rest = stated == 0
+    stated[rest] = max(1 - stated.sum(), 0) / max(rest.sum(), 1)
+    return stated / stated.sum()
 
 
 def measure(root: Path, runs: Path, done: set[str]) -> Iterator[Row]:
-    from estimate_pairs import cases, pairs
+    from real_pairs import DIRECTIONS, Direction
 
-    wanted = (case for case in cases() if case.name not in done)
-    for pair in (pair for case in wanted for pair in pairs(case, root, runs)):
-        for variant, seen, labels in variants(pair):
-            if len(labels) >= FEWEST_IMAGES:
-                s = signals(seen)
+    roads = "rio_grande", "federal_district"
+    directions = [*DIRECTIONS, Direction("roads", *roads), Direction("roads", *roads[::-1])]
+    cases = [("default", x) for x in dict.fromkeys(directions)]
+    cases += [("small-resnet", x) for x in DIRECTIONS if RESNETS.get(x.dataset) == x.source]
+    for kind, (dataset, source, target) in cases:
+        if (name := f"{kind}-{dataset}-{source}") in done:
+            continue
+        if not (runs / name / "model.json").exists():
+            settings = {} if kind == "default" else RESNET
+            anyshift.train(root / dataset / source, runs / name, settings=settings)
+        model = anyshift.load(runs / name)
+        images = load_images(root / dataset / target, model.decoding)
+        labels, plain = true_labels(images, model.classes), open_predictor(model, device="cpu")
+        whole, features = observe(model, plain, images)
+        for field, rows in fields(labels, name):
+            shares = roughly(np.bincount(labels[rows], minlength=len(model.classes)) / len(rows))
+            answered = {"none": whole.rows(rows)}
+            if kind == "default":
+                stated = dict(zip(model.classes, shares.tolist(), strict=True))
+                adapted = open_predictor(model, "auto", stated, device="cpu")
+                answered["auto"] = adapted.predict(images.subset(rows))
+            for adapter, answers in answered.items():
+                seen = evidence(model.active_site, features[rows], answers, shares)
                 yield {
-                    "dataset": pair.case.dataset,
-                    "kind": pair.case.kind,
-                    "model": pair.case.name,
-                    "target": pair.target,
-                    "adapter": pair.adapter,
-                    "variant": variant,
-                    "accuracy": round(float(np.mean(seen.probabilities.argmax(1) == labels)), 4),
-                    "signals": {key: round(value, 4) for key, value in asdict(s).items()},
-                    "rivals": {k: round(float(v), 4) for k, v in rivals(seen, s).items()}
-                    if variant == AS_IT_IS
-                    else {},
+                    "dataset": dataset,
+                    "kind": kind,
+                    "model": name,
+                    "field": field,
+                    "adapter": adapter,
+                    "accuracy": round(float(np.mean(seen.answers == labels[rows])), 4),
+                    "signals": {
+                        k: np.round(v, 4).tolist() for k, v in asdict(signals(seen)).items()
+                    },
                 }
+        print(name, flush=True)
+
+
+def without_shares(row: Row) -> Signals:
+    return replace(Signals(**row["signals"]), bounds=None)
 
 
 def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: float) -> float:
@@ -130,19 +120,20 @@ def weighted_quantile(values: np.ndarray, weights: np.ndarray, level: float) -> 
 
 
 def equal_weights(rows: list[Row]) -> np.ndarray:
-    counts = Counter(row["dataset"] for row in rows)
-    return np.array([1 / counts[row["dataset"]] for row in rows])
+    """Give each data set's cases of each kind of field the same weight in all."""
+    counts = Counter((row["dataset"], row["field"]) for row in rows)
+    return np.array([1 / counts[row["dataset"], row["field"]] for row in rows])
 
 
 def fit(rows: list[Row]) -> Constants:
     """The slope of least absolute error, then the least spread that covers `FITTED_LEVEL`.
 
-    Each data set counts equally.
+    Both are fitted to the default models, without an adapter and without stated shares.
     """
-    rows = [r for r in rows if r["variant"] == AS_IT_IS and r["model"] not in SHORTCUTS]
-    rows = [r for r in rows if judge(Signals(**r["signals"])).accuracy is not None]
+    rows = [r for r in rows if (r["kind"], r["adapter"]) == ("default", "none")]
+    rows = [r for r in rows if judge(without_shares(r)).accuracy is not None]
     weights = equal_weights(rows)
-    seen, truth = [Signals(**row["signals"]) for row in rows], [row["accuracy"] for row in rows]
+    seen, truth = list(map(without_shares, rows)), [row["accuracy"] for row in rows]
 
     def guesses(slope: float) -> np.ndarray:
         return np.array([expected(s, slope) for s in seen])
@@ -156,22 +147,37 @@ def fit(rows: list[Row]) -> Constants:
     return Constants(float(slope), round(max(spread, 0.0), 2))
 
 
-def held_out(rows: list[Row]) -> list[Row]:
-    """Each row with its verdict, from constants fitted on the other data sets."""
+def held_out(rows: list[Row]) -> Iterator[Row]:
+    """Yield each way to call `estimate` on each row, with constants from the other data sets."""
     names = {row["dataset"] for row in rows}
     fitted = {name: fit([row for row in rows if row["dataset"] != name]) for name in names}
-    return [r | {"verdict": judge(Signals(**r["signals"]), fitted[r["dataset"]])} for r in rows]
+    for row in rows:
+        constants, stated = fitted[row["dataset"]], Signals(**row["signals"])
+        if row["adapter"] == "none":
+            yield row | {"flags": "none", "verdict": judge(without_shares(row), constants)}
+        flags = "--shares" if row["adapter"] == "none" else "--adapt auto --shares"
+        yield row | {"flags": flags, "verdict": judge(stated, constants)}
 
 
 def summary(rows: list[Row]) -> dict[str, float | None]:
-    """In points. Error, coverage and width are over the pairs that were not declined."""
+    """In points. Errors, coverage and width are over the cases that were not declined."""
+
+    def covered(row: Row) -> bool:
+        return row["verdict"].low <= row["accuracy"] <= row["verdict"].high
+
+    def useful(row: Row) -> bool:
+        return row["verdict"].high - row["verdict"].low <= WIDEST_USEFUL
+
     told = [row for row in rows if row["verdict"].accuracy is not None]
     return {
-        "pairs": len(rows),
+        "cases": len(rows),
         "declined": points(rows, lambda row: row["verdict"].accuracy is None),
         "error": points(told, lambda row: abs(row["verdict"].accuracy - row["accuracy"])),
-        "covered": points(told, lambda r: r["verdict"].low <= r["accuracy"] <= r["verdict"].high),
+        "atc": points(told, lambda row: abs(row["signals"]["atc"] - row["accuracy"])),
+        "covered": points(told, covered),
         "width": points(told, lambda row: row["verdict"].high - row["verdict"].low),
+        "useful": points(rows, useful),
+        "misleading": points(rows, lambda row: useful(row) and not covered(row)),
     }
 
 
@@ -188,26 +194,16 @@ def grouped(rows: list[Row], key: str) -> dict[str, list[Row]]:
     }
 
 
-def compare(rows: list[Row]) -> dict[str, dict[str, float | None]]:
-    """Mean errors on the pairs that `estimate` answers."""
-    rows = [row for row in rows if row["verdict"].accuracy is not None]
-
-    def errors(guess: Callable[[Row], float]) -> dict[str, float | None]:
-        parts = {"all": rows} | grouped(rows, "kind")
-        return {k: points(x, lambda r: abs(guess(r) - r["accuracy"])) for k, x in parts.items()}
-
-    table = {name: errors(lambda row, name=name: row["rivals"][name]) for name in rows[0]["rivals"]}
-    return table | {"estimate": errors(lambda row: row["verdict"].accuracy)}
-
-
-def tables(rows: list[Row]) -> dict[str, dict[str, Any]]:
-    variants = grouped(held_out(rows), "variant")
-    real = variants.pop(AS_IT_IS)
-    groups = {"all": real} | grouped(real, "dataset") | grouped(real, "kind")
+def tables(rows: list[Row]) -> dict[str, Any]:
+    kinds = grouped(list(held_out(rows)), "kind")
+    plain = [row for row in kinds["default"] if row["flags"] == "none"]
     return {
-        "pairs of": {name: summary(part) for name, part in groups.items()},
-        "estimator": compare(real),
-        "situation": {name: summary(part) for name, part in variants.items()},
+        "default": {
+            flags: {field: summary(x) for field, x in grouped(part, "field").items()}
+            for flags, part in grouped(kinds["default"], "flags").items()
+        },
+        "resnet": {k: summary(x) for k, x in grouped(kinds["small-resnet"], "flags").items()},
+        "by data set": {name: summary(x) for name, x in grouped(plain, "dataset").items()},
     }
 
 
@@ -220,21 +216,19 @@ def save(summaries: dict[str, Any], rows: list[Row]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", nargs="*", type=Path, metavar="DATA_ROOT RUNS")
-    folders = parser.parse_args().folders
-    if len(folders) not in (0, 2):
-        parser.error("name both folders, or neither")
-    rows = read_json(RESULTS)["rows"] if RESULTS.exists() else []
-    if folders:
-        rows += measure(*folders, {row["model"] for row in rows})
-    constants, found = fit(rows), tables(rows)
-    save({"constants": asdict(constants), "tables": found}, rows)
-    for title, table in found.items():
-        header = list(next(iter(table.values())))
-        print(f"\n| {' | '.join([title, *header])} |\n|{'---|' * (len(header) + 1)}")
-        for name, cells in table.items():
-            print(f"| {' | '.join(map(str, [name, *cells.values()]))} |")
-    print(f"\nFitted on all data sets: {constants}. Shipped: {CONSTANTS}.")
+    parser.add_argument("root", nargs="?", type=Path, metavar="DATA_ROOT")
+    parser.add_argument("--runs", type=Path, default=Path("runs"), help="folder for the models")
+    given = parser.parse_args()
+    logging.disable(logging.INFO)
+    stored = read_json(RESULTS) if RESULTS.exists() else {"rows": []}
+    rows = stored["rows"]
+    if given.root:
+        rows += measure(given.root, given.runs, {row["model"] for row in rows})
+        stored["provenance"] = provenance("cpu")
+    constants = fit(rows)
+    summaries = {"constants": asdict(constants), "tables": tables(rows)}
+    save(summaries | {"provenance": stored["provenance"]}, rows)
+    print(f"Fitted on all data sets: {constants}. Shipped: {CONSTANTS}.")
     return int(constants != CONSTANTS)
 
 

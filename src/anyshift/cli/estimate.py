@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from anyshift import Estimate
 
 LOW_ACCURACY = 0.85  # below this, labelling is suggested
+MOST_SOURCES = 3  # that a suggested command spells out
 
 
 @options.with_manifest_flags("images")
@@ -76,7 +77,8 @@ def estimate(
     if json:
         print_json(result.to_dict())
         return
-    given = [str(run), *map(str, images), *(["--site", site] if site else [])]
+    sources = map(str, images) if len(images) <= MOST_SOURCES else ["IMAGES"]
+    given = [str(run), *sources, *(["--site", site] if site else [])]
     draw = shlex.join(["anyshift", "estimate", *given, "--sample", "sample.csv"])
     if result.needs_labels:
         step = f"Fill in {sample}" if sample else f"Run `{draw}`, fill in that file"

@@ -106,4 +106,5 @@ def print_class_report(report: Mapping[str, Any]) -> None:
 
 def interval(figure: Mapping[str, float]) -> str:
     """Show `low` and `high` in whole points, rounded outwards so that neither claims too much."""
-    return f"{math.floor(100 * figure['low'])}% to {math.ceil(100 * figure['high'])}%"
+    low, high = (round(100 * figure[end], 6) for end in ("low", "high"))
+    return f"{math.floor(low)}% to {math.ceil(high)}%"

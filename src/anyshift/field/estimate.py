@@ -16,8 +16,8 @@ from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
-from anyshift.evaluation.metrics import BLANK, LEVEL, ClassReport, class_report
-from anyshift.field.label_free import Evidence, Verdict, assess, share_gap
+from anyshift.evaluation.metrics import BLANK, LEVEL, UNEVEN, ClassReport, class_report
+from anyshift.field.label_free import Evidence, Verdict, assess, share_bounds
 from anyshift.field.labels import Labels, read_labels
 from anyshift.field.samples import learnt_images, write_sample
 from anyshift.field.wrap import with_source
@@ -68,7 +68,7 @@ class Estimate(Tabular):
     by_class: ClassReport | None = None  # with labels: each class's recall, with its interval
     abstained: int = 0  # images that the rule leaves to a person
     answered_accuracy: float | None = None  # on the other labelled images, if there are both kinds
-    least_error: float | None = None  # with stated shares: how far the answers' shares are off
+    least_error: float | None = None  # that follows from the stated shares
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -152,6 +152,7 @@ def estimate(
                 "which would bias the result. `anyshift evaluate` gives the recall on such images."
             )
 
+    bounds = 0.0, 1.0
     score, figures = model.active_site.history.validation, dict[str, Any]()
     figures |= {"shift": None, "unfamiliar": None, "least_familiar": []}
     try:
@@ -165,7 +166,8 @@ def estimate(
             figures |= _shift(trained.active_site, features, answers, model.classes, field)
         figures["abstained"] = int(answers.withheld.sum())
         if stated is not None:
-            figures["least_error"] = share_gap(answers.labels.numpy(), stated)
+            bounds = share_bounds(answers.labels.numpy(), stated)
+            figures["least_error"] = 1 - bounds[1]
         if known is not None:
             verdict, measured = _measured(known[known.drawn], answers, model.classes)
             figures |= measured
@@ -175,6 +177,9 @@ def estimate(
             verdict = Verdict(None, reason="the model remembers no held-out source images")
         else:
             verdict = assess(evidence(trained.active_site, features, answers, stated))
+    if verdict.accuracy is None:
+        verdict = Verdict(None, *bounds, verdict.reason)
+    wide = verdict.accuracy is None or verdict.high - verdict.low > WIDEST_USEFUL
     if decision := predictor.adapter.decision():
         log.info(decision)
     if sample is not None:
@@ -183,9 +188,9 @@ def estimate(
     return Estimate(
         **asdict(verdict),
         level=LEVEL,
-        needs_labels=known is None and verdict.high - verdict.low > WIDEST_USEFUL,
+        needs_labels=known is None and wide,
         labelled=0 if known is None else known.labelled,
-        caveat=CAVEAT if known is None else None,
+        caveat=_caveat(model.classes, stated) if known is None else None,
         images=len(field),
         adapter=predictor.adapter.name,
         source_accuracy=score.accuracy if score else None,
@@ -217,6 +222,15 @@ def evidence(
     at_source, given = (trained.answer(None, x).probabilities.numpy() for x in logits)
     source = trained.source.features.numpy(), trained.source.labels.numpy(), at_source
     return Evidence(*source, features.numpy(), given, answers.labels.numpy(), shares)
+
+
+def _caveat(classes: Sequence[str], shares: np.ndarray | None) -> str:
+    if shares is None or shares.max() < UNEVEN * shares.min():
+        return CAVEAT
+    return (
+        f"Always answering '{classes[int(shares.argmax())]}' would score {shares.max():.0%}, so "
+        f"this accuracy says little about the rarer classes. {CAVEAT}"
+    )
 
 
 def _with_source_rows(model: Model, source: Any) -> Model:

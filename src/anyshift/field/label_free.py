@@ -2,10 +2,11 @@
 
     error = (1 − shift) · (1 − ATC) + SLOPE · shift · (1 − agreement with the clusters)
 
-`experiments/estimates.py` fits `CONSTANTS`, and compares this with other estimators.
+Stated class shares bound the accuracy from both sides. `experiments/estimates.py` fits `CONSTANTS`.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,8 @@ CLUSTERS, ROUNDS = 8, 5  # about so many clusters, or one a class if that is mor
 Z = 1.645  # of a 90% interval
 # A class whose share of the answers has grown by SURGE, while the clusters find DOUBT of error.
 SURGE, DOUBT = 1 / 3, 0.1
+LEAST_DOUBT = 0.1  # of error that an interval allows for, since both signals can miss all errors
+SHARES_MARGIN = 0.025  # by which stated shares may be off in any case
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Constants:
     spread: float  # the interval's half-width beyond sampling noise, in units of `exposure`
 
 
-CONSTANTS = Constants(slope=1.18, spread=0.46)
+CONSTANTS = Constants(slope=1.14, spread=0.62)
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class Signals:
     atc: float
     agreement: float
     surge: float  # the most that any class's share of the answers exceeds its share at the source
+    bounds: Sequence[float] | None = None  # the `share_bounds`, if shares were stated
 
 
 @dataclass(frozen=True)
@@ -75,15 +79,19 @@ def assess(seen: Evidence) -> Verdict:
 
 
 def judge(s: Signals, constants: Constants = CONSTANTS) -> Verdict:
+    least, most = s.bounds or (0.0, 1.0)
     if s.surge > SURGE and s.shift * (1 - s.agreement) > DOUBT:
+        if s.bounds:  # the clusters are no guide in such a field, but the shares are
+            return Verdict((least + most) / 2, least, most)
         return Verdict(
             None,
             reason="one class takes far more of the answers than at the source: either it is that "
-            "common here, or the model has collapsed",
+            "common here, or the model has collapsed. --shares would tell which",
         )
-    accuracy = expected(s, constants.slope)
-    margin = noise(s, accuracy) + constants.spread * exposure(s, accuracy)
-    return Verdict(accuracy, max(accuracy - margin, 0.0), min(accuracy + margin, 1.0))
+    accuracy = min(max(expected(s, constants.slope), least), most)
+    # A small network's features can hide a shift, which then shows only as signals that disagree.
+    margin = noise(s, accuracy) + max(constants.spread * exposure(s, accuracy), s.atc - s.agreement)
+    return Verdict(accuracy, max(accuracy - margin, least), min(accuracy + margin, most))
 
 
 def expected(s: Signals, slope: float) -> float:
@@ -92,7 +100,7 @@ def expected(s: Signals, slope: float) -> float:
 
 def exposure(s: Signals, accuracy: float) -> float:
     """Return how far an estimate may stray, which grows with the shift and with the errors."""
-    return math.sqrt(s.shift * (1 - accuracy))
+    return math.sqrt(s.shift * max(1 - accuracy, 1 - s.source_accuracy, LEAST_DOUBT))
 
 
 def noise(s: Signals, accuracy: float) -> float:
@@ -121,13 +129,21 @@ def signals(seen: Evidence) -> Signals:
         atc=thresholded_confidence(seen),
         agreement=cluster_agreement(seen),
         surge=float((shares - source_shares).max()),
+        bounds=None if seen.shares is None else share_bounds(seen.answers, seen.shares),
     )
 
 
-def share_gap(answers: np.ndarray, shares: np.ndarray) -> float:
-    """Return the least share of errors with which classes of these `shares` give these answers."""
+def share_bounds(answers: np.ndarray, shares: np.ndarray) -> tuple[float, float]:
+    """Return the least and the most accuracy that these answers can have on classes of `shares`.
+
+    Answers beyond a class's share must be wrong. A class that has most of the images and most of
+    the answers must often be right. Both allow for shares that are rough, or that are the long
+    run's and not quite these images'.
+    """
     given = np.bincount(answers, minlength=len(shares)) / len(answers)
-    return float(np.abs(given - shares).sum() / 2)
+    margin = max(SHARES_MARGIN, np.sqrt(shares * (1 - shares) / len(answers)).sum() / 2)
+    least, most = (given + shares).max() - 1, np.minimum(given, shares).sum()
+    return float(max(least - margin, 0)), float(min(most + margin, 1))
 
 
 def thresholded_confidence(seen: Evidence) -> float:

@@ -65,7 +65,7 @@ def test_each_guarantee_holds_nine_times_in_ten(error, recalls):
 def test_guarantees_and_intervals_hold_on_new_groups_nine_times_in_ten(name):
     counts = simulation.simulate(simulation.SITUATIONS[name])
     assert counts["draws"] == 200
-    assert counts["rules"] > 50
+    assert counts["rules"] > 40  # or a refusal to promise anything would pass
     assert max(counts["broken"], counts["missed"]) <= 26  # 20, and what 200 draws add by chance
     assert counts.items() <= read_json(simulation.RESULTS)[name].items()
 

@@ -1,6 +1,7 @@
 import csv
 import shutil
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -184,16 +185,18 @@ def test_other_frames_of_a_learnt_clip_enter_no_sample(model, tmp_path):
     frames = stripes(12, seed=5).pixels(slice(None))
     (field := tmp_path / "clips").mkdir()
     for name, part in {"a": frames[:6], "b": frames[6:]}.items():
-        first, *others = map(Image.fromarray, part)
-        first.save(field / f"{name}.tif", save_all=True, append_images=others)
-    anyshift.label(model, field / "a.tif", labels=tmp_path / "l.csv", count=2, page=False)
+        with av.open(field / f"{name}.mkv", "w") as clip:
+            stream = clip.add_stream("ffv1", rate=1, width=32, height=32, pix_fmt="bgr0")
+            for frame in (*map(av.VideoFrame.from_ndarray, part), None):
+                clip.mux(stream.encode(frame))
+    anyshift.label(model, field / "a.mkv", labels=tmp_path / "l.csv", count=2, page=False)
     labels = fill(tmp_path / "l.csv", lambda _: "down")
     anyshift.update(model, field, labels=labels, out=tmp_path / "run")
     updated = anyshift.load(tmp_path / "run")
-    assert updated.learnt.relates_to(load_images(field / "a.tif", model.decoding)).all()
+    assert updated.learnt.relates_to(load_images(field / "a.mkv", model.decoding)).all()
     options = {"labels": tmp_path / "s.csv", "page": False, "random": True}
     with pytest.raises(anyshift.UserError, match="or from images of the same groups"):
-        anyshift.label(updated, field / "a.tif", **options)
+        anyshift.label(updated, field / "a.mkv", **options)
     assert len(anyshift.label(updated, field, **options)) == 6
 
 

@@ -35,11 +35,24 @@ def test_each_call_adds_blank_rows_and_keeps_the_others(command, tint_run, site,
     add(tint_run, site, file, 5, random=True)
     rows = read_rows(file)
     assert (rows[:12], len({row["path"] for row in rows}), rows[-1]["sampling"]) == (
-        first,
+        [row | {"draw_order": ""} for row in first],
         27,
         "random",
     )
     assert add(tint_run, site, tmp_path / "again.csv", 12) == [row["path"] for row in first]
+
+
+def test_a_random_round_of_known_copies_is_followed_by_another(tint_run, site, tmp_path):
+    (field := tmp_path / "field").mkdir()
+    first, second, *_ = sorted(site.iterdir())
+    for index, picture in enumerate([first] * 200 + [second]):
+        (field / f"{index}.png").write_bytes(picture.read_bytes())
+    sheet = Sheet(tmp_path / "sample.csv")
+    session = Session(anyshift.load(tint_run), [field], sheet, {}, 0, "cpu", strict=False)
+    (goal := Goal(session, 2, random=True)).top_up()
+    session.answer(int(session.rows()[0]["id"]), "c0", skipped=False)
+    goal.top_up()
+    assert [row["label"] for row in session.rows()] == ["c0", ""]
 
 
 def test_near_copies_are_never_asked_for(tint_run, tmp_path, caplog):

@@ -19,7 +19,7 @@ def write_manifest(folder, names, count, seed):
     rows = [("path", "label", "domain", "group")]
     for i in range(count):
         Image.fromarray(rng.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(folder / f"{i}.png")
-        rows.append((f"{i}.png", names[i % len(names)], f"<b>{i % 2}", f"g{i % 5}"))
+        rows.append((f"{i}.png", names[i % len(names)], f"<b>{i % 2}", f"g{5 * seed + i % 5}"))
     manifest = folder / f"{folder.name}.csv"
     with manifest.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)

@@ -60,16 +60,15 @@ def test_accuracies_are_those_of_evaluate(iai):
         expected.balanced_accuracy,
         expected.worst_group_accuracy,
     )
-    interval = "{:.0%} to {:.0%}".format(
-        *exact_interval(right := round(24 * expected.accuracy), 24 - right)
-    )
+    right, weight = round(24 * expected.accuracy), 24 / (4 * 5**2 + 4**2)  # of five groups
+    interval = "{:.0%} to {:.0%}".format(*exact_interval(weight * right, weight * (24 - right)))
     assert overview[2][:5] == [expected.name, "ttbn", "24", f"{right / 24:.1%}", interval]
     assert overview[2][5:] == [f"{share:.1%}" for share in shares]
     assert {row[0]: row[2] for row in by_class[1:]} == {
         k: f"{v:.1%}" for k, v in expected.recall.items()
     }
     shown = {t[0][0].lower(): {r[0]: r[-1] for r in t[1:] if r[-1] != "–"} for t in breakdowns}
-    counts = {"<b>0": 12, "<b>1": 12, "g0": 5, "g1": 5, "g2": 5, "g3": 5, "g4": 4}
+    counts = {"<b>0": 12, "<b>1": 12, "g5": 5, "g6": 5, "g7": 5, "g8": 5, "g9": 4}
     counts |= dict.fromkeys(iai.names, 6)
     assert shown == {
         column: {key: f"{value:.1%} of {counts[key]}" for key, value in values.items()}

@@ -188,6 +188,13 @@ def test_a_stored_stream_goes_on_where_its_server_stopped(expected, tmp_path):
     assert probabilities(found["predictions"]) == pytest.approx(known, abs=ROUNDING)
 
 
+def test_an_updated_model_that_has_lost_its_memory_proves_nothing(expected, tmp_path):
+    model = shutil.copytree(Path("updated"), tmp_path / "updated")
+    (model / "memory.safetensors").unlink()
+    with pytest.raises(anyshift.UserError, match=r"has lost its memory\.safetensors"):
+        anyshift.calibrate(model, "field", labels="sample.csv", out=tmp_path / "safe")
+
+
 def test_a_guarantee_that_was_proven_in_int8_is_not_exported_until_it_is_proven_again(expected):
     with pytest.raises(anyshift.UserError, match="Run `anyshift calibrate` again"):
         anyshift.export("updated-max-error", "model.onnx")

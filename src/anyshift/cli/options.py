@@ -105,9 +105,11 @@ def with_manifest_flags(parameter: str) -> Callable[[Command], Command]:
                 from anyshift.data import Manifest
 
                 if labels := arguments.get("labels"):
-                    read = functools.partial(Manifest, **flags)
-                    several = isinstance(labels, list)
-                    arguments["labels"] = [*map(read, labels)] if several else read(labels)
+                    arguments["labels"] = (
+                        [Manifest(x, **flags) for x in labels]
+                        if isinstance(labels, list)
+                        else Manifest(labels, **flags)
+                    )
                     flags["label_column"] = None
                 arguments[parameter] = [Manifest(x, **flags) for x in arguments[parameter] or ()]
             command(**arguments)

@@ -18,7 +18,6 @@ from scipy.special import betainc
 from anyshift.core.errors import UserError
 from anyshift.evaluation.metrics import BLANK, LEVEL, label_weight, share_interval
 from anyshift.field.labels import Labels
-from anyshift.field.samples import GROUP_ADVICE
 from anyshift.heads.rule import Rule
 
 RISK = 1 - LEVEL
@@ -27,6 +26,10 @@ HEADROOM = 1.5  # a run of tests starts where it expects this many times the ans
 # A limit lies this far below the probability that sets it, so that rounding moves no image across.
 MARGIN = 1 - 1e-4
 MOST_LABELS = 100_000  # that a message suggests
+GROUP_ADVICE = (
+    "Above all, give images of more clips, patients or lots. If the promise need not extend to new "
+    "patients or lots, add --group-column none."
+)
 
 
 @dataclass(frozen=True)
@@ -170,8 +173,10 @@ def _prove_error(
         proven[start:] |= np.logical_and.accumulate(passes[start:])
     if not proven.any():
         size, mistakes = int(labels.drawn.sum()), int((wrong & labels.drawn).sum())
+        blank = size - labels.labelled
         raise UserError(
             _shortfall(size, mistakes, _growth_needed(errors, counts, rate), rate)
+            + f" The {blank} blank rows count as wrong, so label those first." * bool(blank)
             + _group_advice(labels, labels.drawn)
         )
     return proven

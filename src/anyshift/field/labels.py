@@ -19,7 +19,7 @@ from anyshift.field.samples import (
     CHOSEN,
     COLLECTED,
     GIVEN,
-    GROUP_ADVICE,
+    LEARNT_ADVICE,
     RANDOM,
     SAMPLING,
     SKIPPED,
@@ -93,10 +93,11 @@ def read_labels(
     strict: bool = False,
 ) -> LabelledField:
     """Read the labels of a random sample of `field`, and of any images collected by class."""
-    if model.active_site.history.updates and not len(model.active_site.learnt):
+    site = model.active_site
+    if any(len(site.learnt) < step["labelled"] for step in site.history.updates):
         raise UserError(
             "This model has lost its memory.safetensors, so it cannot tell the labels that it "
-            "learnt from a fair sample. Copy that file back, or run `anyshift update` again."
+            "learnt from a fair sample. Copy that file back, or update the original model again."
         )
     sheets = [read_sheet(source, model, names, strict) for source in sources]
     return match_labels(sheets, field, model.classes, learnt)
@@ -192,7 +193,7 @@ def _looks_sorted(sheet: ImageSet) -> bool:
     labels, paths = sheet.labels[sheet.labels >= 0], list(sheet.paths)
     by_label = np.count_nonzero(np.diff(labels)) < len(np.unique(labels))
     by_path = len(paths) > SORTED_BY_CHANCE and sorted(paths) in (paths, paths[::-1])
-    return by_label or by_path
+    return bool(by_label or by_path)
 
 
 def _folders(images: ImageSet) -> tuple[np.ndarray, np.ndarray]:
@@ -225,7 +226,7 @@ def _report_left_out(
     if not usable:
         raise UserError(
             f"{sheet.name}: holds only {left_out}, which would give a biased figure. {DRAW_ADVICE}"
-            + f" {GROUP_ADVICE}" * bool(counts[learnt])
+            + f" {LEARNT_ADVICE}" * bool(counts[learnt])
         )
     if left_out:
         log.warning(f"{sheet.name}: left out {left_out}, which would bias the result.")

@@ -23,9 +23,9 @@ from anyshift.training.source import training_split
 # were gathered because of their class, as from a scrap bin.
 SAMPLING, RANDOM, CHOSEN, GIVEN, COLLECTED = "sampling", "random", "chosen", "given", "collected"
 DRAW_ORDER, SKIPPED = "draw_order", "skipped"  # the columns that say how far the labeller came
-GROUP_ADVICE = (
-    "Give images of other clips, patients or lots. If they only share a name or a number, and are "
-    "not related, add --group-column none."
+LEARNT_ADVICE = (
+    "Give images of other clips, patients or lots. If these only share their names or numbers with "
+    "learnt ones, rename them."
 )
 
 
@@ -51,7 +51,7 @@ def sample_order(images: ImageSet, seed: int, learnt: Learnt) -> np.ndarray:
     if left_out.all():
         raise UserError(
             f"{images.name}: the model has learnt from all of these, or from images of the same "
-            f"groups, so they can prove nothing about it. {GROUP_ADVICE}"
+            f"groups, so they can prove nothing about it. {LEARNT_ADVICE}"
         )
     order = random_order(len(images), seed, "sample")
     return order[~left_out[order]]

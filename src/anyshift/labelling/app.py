@@ -54,6 +54,10 @@ class Goal:
             if missing > 0 and waiting <= READ_AHEAD and not self.exhausted:
                 count = min(missing, ROUND if labelled + waiting else FIRST_ROUND)
                 self.exhausted = len(self.session.add(count, self.random)) < count
+                # A random round may hold nothing but copies of pictures that have their label.
+                while not (self.exhausted or self._counts()[1]):
+                    count *= 2
+                    self.exhausted = len(self.session.add(count, self.random)) < count
 
     def _counts(self) -> tuple[int, int]:
         rows = self.session.rows()

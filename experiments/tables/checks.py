@@ -1,24 +1,8 @@
-"""The results of experiments/learning.py, estimates.py and reweighting.py."""
+"""The results of experiments/learning.py, estimates.py, guarantees.py and reweighting.py."""
 
 import numpy as np
 
 from tables import paired_gain, shown, stored, table
-from tables.field import PAIRS
-
-SUMMARY = ["Number", "Declined", "Mean error", "Covered", "Mean width"]
-PAIRS_OF = {
-    "all": "**all**",
-    "pacs": "PACS",
-    "office10": "Office-10",
-    "digits": "digits",
-    "cifar10": "CIFAR-10: clean, six corruptions, B-CIFAR",
-    "bar": "BAR",
-    **{name: label.partition(",")[0] for name, (_, label) in PAIRS.items()},
-    "default": "the default",
-    "siglip": "SigLIP probes",
-    "dinov2": "DINOv2 probes",
-    "resnet": "ResNet-18",
-}
 
 
 @shown
@@ -45,27 +29,37 @@ def coloured_digits() -> str:
 
 
 @shown
-def estimate_by_pair() -> str:
-    found = stored("estimates")["tables"]["pairs of"]
-    rows = [[label, *found[key].values()] for key, label in PAIRS_OF.items()]
-    return table(["Pairs of", *SUMMARY], rows)
-
-
-@shown
-def estimators() -> str:
-    found = stored("estimates")["tables"]["estimator"]
-    columns = {"all": "All", "default": "The default", "resnet": "ResNet-18"}
-    rows = [
-        [name.replace("estimate", "`estimate`"), *map(row.get, columns)]
-        for name, row in found.items()
+def estimate_figures() -> str:
+    found = stored("estimates")["tables"]
+    named = [
+        (flags, field, figures)
+        for flags, fields in found["default"].items()
+        for field, figures in fields.items()
     ]
-    return table(["Estimator", *columns.values()], rows)
+    named += [(flags, "all three, for ResNet-18", x) for flags, x in found["resnet"].items()]
+    rows = [[x if x == "none" else f"`{x}`", field, *row.values()] for x, field, row in named]
+    errors = ["Mean error", "Of ATC alone", "Covered", "Mean width"]
+    return table(["Flags", "Field", "Cases", "Declined", *errors, "Useful", "Misleading"], rows, 2)
 
 
 @shown
-def estimate_by_situation() -> str:
-    found = stored("estimates")["tables"]["situation"]
-    return table(["Situation", *SUMMARY], [[name, *row.values()] for name, row in found.items()])
+def guarantee_simulation() -> str:
+    rows = []
+    for name, x in stored("guarantees").items():
+        limits = {"error": x["max_error"], "recall": x["min_recall"]}
+        asked = ", ".join(f"{word} {share:.0%}" for word, share in limits.items() if share)
+        counts = [x["rules"], x["broken"], x["missed"]]
+        apart = x.get("groups ignored")
+        rows.append(
+            [name, asked, *counts, f"{apart['broken']}, {apart['missed']}" if apart else ""]
+        )
+    counted = [
+        "Give a rule",
+        "The rule fails",
+        "The interval misses",
+        "Both, if groups are ignored",
+    ]
+    return table(["Situation", "Asked for", *counted], rows, text=2)
 
 
 @shown

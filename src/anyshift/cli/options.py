@@ -104,8 +104,12 @@ def with_manifest_flags(parameter: str) -> Callable[[Command], Command]:
             if any(flags.values()):
                 from anyshift.data import Manifest
 
-                if arguments.get("labels"):
-                    arguments["labels"] = Manifest(arguments["labels"], **flags)
+                if labels := arguments.get("labels"):
+                    arguments["labels"] = (
+                        [Manifest(x, **flags) for x in labels]
+                        if isinstance(labels, list)
+                        else Manifest(labels, **flags)
+                    )
                     flags["label_column"] = None
                 arguments[parameter] = [Manifest(x, **flags) for x in arguments[parameter] or ()]
             command(**arguments)

@@ -93,8 +93,7 @@ def read_labels(
     strict: bool = False,
 ) -> LabelledField:
     """Read the labels of a random sample of `field`, and of any images collected by class."""
-    site = model.active_site
-    if any(len(site.learnt) < step["labelled"] for step in site.history.updates):
+    if any(len(model.learnt) < step["labelled"] for step in model.active_site.history.updates):
         raise UserError(
             "This model has lost its memory.safetensors, so it cannot tell the labels that it "
             "learnt from a fair sample. Copy that file back, or update the original model again."

@@ -3,48 +3,62 @@
 Each choice is the image that best represents those which nothing so far resembles (greedy facility
 location). Without labels all images count alike, so the choices are typical and diverse. With
 labels, an image counts for more the less sure the refitted head is of it, or the more novel it is.
+Once the answers show that a class is rare, most choices are the images likeliest to be that class.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 
 import numpy as np
+import torch
+from scipy.special import log_softmax
 
 from anyshift.data.sampling import random_order
-from anyshift.field.refit import FieldSpace, scores
+from anyshift.field.refit import FieldSpace, Rows
 from anyshift.heads.neighbours import nearest, unit
 
-FIRST_ROUND, ROUND = 20, 10  # images that the page asks for, before it chooses again
+FIRST_ROUND, ROUND = 20, 5  # images that the page asks for, before it chooses again
 FEWEST_LABELS = 10  # with fewer, the head's doubts mean little
 FOCUS = 0.1  # an image's weight falls by a factor of e with each such share of the ranking
 NOVELTY_WEIGHT = 0.3  # against 1 for doubt
+RARE = 4  # a class is rare if another has this many times its labels, even if it had one more
+HUNTING_SHARE = 0.6  # of a round; the rest can find a rare class that the head does not recognise
 POOL = 2000  # images that are compared with each other at once, which bounds time and memory
 TWIN_COSINE = 0.98  # an image this near to one that is listed comes last
 
 
 class Chooser:
-    """Chooses among the field's `features`, given a `head` whose bias is its last column."""
+    """Chooses among the images of a field."""
 
-    def __init__(self, features: np.ndarray, head: np.ndarray, seed: int) -> None:
-        self.features, self.space = features, FieldSpace(features, head)
-        self.units, self.order = self._units(features), random_order(len(features), seed, "choose")
+    def __init__(self, space: FieldSpace, seed: int) -> None:
+        self.space, self.units = space, unit(space.scaled(space.features))
+        self.order = random_order(len(self.units), seed, "choose")
 
     def choose(
         self,
         count: int,
-        listed: np.ndarray,
-        labels: np.ndarray,
+        listed: Rows,
+        field_rows: np.ndarray,
         classes: int,
         free: np.ndarray,
         accept: Callable[[int], bool] = lambda row: True,
     ) -> list[int]:
         """Return up to `count` rows among the `free` ones, each of which `accept` has let pass.
 
-        `listed` holds the features of the images that were asked for already, and `labels` their
-        classes, with -1 for those that have no answer.
+        `listed` holds the images that were asked for already, with the label -1 for those that have
+        no answer. `field_rows` gives their rows in the field, or -1.
         """
-        free, chosen = free.copy(), list[int]()
-        nearness = self._nearness(listed)
-        weights = self._weights(listed[labels >= 0], labels[labels >= 0], classes)
+        free, chosen, answered = free.copy(), list[int](), listed.labels >= 0
+        nearness, weights = self._nearness(listed.features), np.ones(len(free), np.float32)
+        if answered.sum() >= FEWEST_LABELS:
+            labelled = Rows(listed.features[answered], listed.labels[answered])
+            head = self.space.refit(labelled, field_rows[answered], classes).head
+            logits = head(torch.from_numpy(self.space.features)).numpy()
+            weights = self._weights(logits, labelled.features)
+            likelihoods = log_softmax(logits, 1)[:, rare_classes(labelled.labels, classes)]
+            wanted = math.ceil(HUNTING_SHARE * count)
+            chosen += self._hunt(wanted, likelihoods, nearness, free, accept)
         while len(chosen) < count and free.any():
             pool = self._pool(free, weights)
             picks = _cover(
@@ -53,26 +67,39 @@ class Chooser:
             chosen += picks
             free[pool] = False  # it is used up, unless enough were found
             if picks and len(chosen) < count:
-                nearness = np.maximum(nearness, self._nearness(self.features[picks]))
+                nearness = np.maximum(nearness, self._nearness(self.space.features[picks]))
         return chosen
 
-    def _units(self, features: np.ndarray) -> np.ndarray:
-        return unit(features - self.space.centre)
+    def _hunt(
+        self,
+        count: int,
+        likelihoods: np.ndarray,
+        nearness: np.ndarray,
+        free: np.ndarray,
+        accept: Callable[[int], bool],
+    ) -> list[int]:
+        """Choose the likeliest image of each column in turn. Updates `nearness` and `free`."""
+        chosen, columns = list[int](), itertools.cycle(likelihoods.T)
+        while likelihoods.size and len(chosen) < count:
+            if not (fresh := free & (nearness < TWIN_COSINE)).any():
+                break
+            free[best := int(np.where(fresh, next(columns), -np.inf).argmax())] = False
+            if accept(best):
+                chosen.append(best)
+                np.maximum(nearness, self.units @ self.units[best], out=nearness)
+        return chosen
 
     def _nearness(self, listed: np.ndarray) -> np.ndarray:
         """Return each field image's cosine with the nearest of `listed`, and at least 0."""
         if not len(listed):
             return np.zeros(len(self.units), np.float32)
-        return nearest(self.units, self._units(listed))[1].clip(0)
+        return nearest(self.units, unit(self.space.scaled(listed)))[1].clip(0)
 
-    def _weights(self, features: np.ndarray, labels: np.ndarray, classes: int) -> np.ndarray:
-        if len(labels) < FEWEST_LABELS:
-            return np.ones(len(self.units), np.float32)
-        head = self.space.refit(features, labels, classes).head
-        second, first = np.partition(scores(head, self.features), -2, axis=1)[:, -2:].T
+    def _weights(self, logits: np.ndarray, labelled: np.ndarray) -> np.ndarray:
+        second, first = np.partition(logits, -2, axis=1)[:, -2:].T
         doubt, novelty = (
             np.exp(-values.argsort(kind="stable").argsort() / len(values) / FOCUS)
-            for values in (first - second, self._nearness(features))
+            for values in (first - second, self._nearness(labelled))
         )
         return (doubt + NOVELTY_WEIGHT * novelty).astype(np.float32)
 
@@ -80,6 +107,13 @@ class Chooser:
         """Return the free rows that weigh most. Among equals, they are a random sample."""
         rows = self.order[free[self.order]]
         return rows[np.argsort(-weights[rows], kind="stable")[:POOL]]
+
+
+def rare_classes(labels: np.ndarray, classes: int) -> np.ndarray:
+    """Return the classes that have far fewer labels than the commonest, the rarest first."""
+    counts = np.bincount(labels, minlength=classes)
+    order = counts.argsort(kind="stable")
+    return order[RARE * (counts[order] + 1) <= counts.max()]
 
 
 def _cover(

@@ -1,89 +1,211 @@
-"""A new head from the old one and a few field labels. This is arithmetic only.
+"""A new head from the old one, the remembered source rows and a few field labels.
 
-Each candidate keeps a share of the old head's scores, and fits what they leave unexplained by
-ridge regression on the labels. Leave-one-out errors, which ridge regression gives in closed form,
-decide how much each candidate counts. A head is a `(class, width + 1)` matrix, with its bias last.
+Each candidate is one ridge regression on the field's labels, with or without the source's rows, of
+what the old head's scores leave unexplained or of the labels themselves. The candidates are blended
+by how well their held-out scores, which ridge regression gives in closed form, separate the labels.
+That fixes the slopes. `operating_point` then sets the scale and the bias.
 """
 
 import itertools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.special import softmax
 
-SOURCE_SHARES = (0.0, 0.5, 1.0)
-PENALTIES = (0.1, 1.0, 5.0, math.inf)  # at infinity nothing is learnt, and so nothing changes
+from anyshift.field.operating_point import OperatingPoint, fit_operating_point
+from anyshift.heads.head import Head
+from anyshift.heads.neighbours import unit
+
+SOURCE_WEIGHT = 100  # the source's rows together count as this many labels, at most
+PENALTIES = (0.3, 3.0)
+INTERCEPT = 3.0  # the constant feature, which is large so that the penalty hardly restrains it
+BALANCE = 0.5  # a label's weight is its class's count to the power of -BALANCE
 # A candidate's weight is its error to the power of -EVIDENCE times the number of labels.
 EVIDENCE = 0.15
 MOST_ROWS = 5000  # of the field, from which its centre and spread are measured
 
 
+class Rows(NamedTuple):
+    features: np.ndarray  # (rows, width)
+    labels: np.ndarray  # (rows,), indices of classes
+
+
 @dataclass(frozen=True)
 class Refit:
-    head: np.ndarray
-    held_out: np.ndarray  # (labels, classes): each image's scores from heads that had not seen it
-    source_share: float  # how much of the old head is in the new one
-    unchanged_is_best: bool
+    head: Head
+    held_out: np.ndarray  # (labels, classes): logits from slopes fitted without the label's group
+    source_share: float  # the weight of the candidates that use the old head or the source's rows
+    point: OperatingPoint
 
 
 class FieldSpace:
-    """Features centred on the field and scaled to its spread, so that penalties suit any model."""
+    """Features centred on the field and scaled to its spread, so that penalties suit any model.
 
-    def __init__(self, features: np.ndarray, head: np.ndarray) -> None:
+    `source` holds remembered source rows, which must come from the same encoders as `features`.
+    """
+
+    def __init__(self, features: np.ndarray, head: Head, source: Rows | None = None) -> None:
         sample = features[:: math.ceil(len(features) / MOST_ROWS)]
-        self.centre = sample.mean(0)
+        self.features, self.centre = features, sample.mean(0)
         self.spread = math.sqrt(sample.var(0).sum()) or 1.0
-        head = head - head.mean(0)
-        # Scores get the spread that one-hot labels of even classes would have.
-        spread = math.sqrt(scores(head, sample).var(0).sum()) or 1.0
-        self.head = head * math.sqrt(1 - 1 / len(head)) / spread
+        slopes = (head.weight - head.weight.mean(0)).numpy()
+        # The old scores get the spread that one-hot labels of even classes would have.
+        spread = math.sqrt((self.scaled(sample) @ slopes.T).var(0).sum()) or 1.0
+        self.old_slopes = slopes * math.sqrt(1 - 1 / len(slopes)) / spread
+        self.source = None
+        if source is not None and len(np.unique(source.labels)) > 1:
+            self.source = SourceMoments(self.scaled(source.features), source.labels, len(slopes))
 
     def scaled(self, features: np.ndarray) -> np.ndarray:
         return (features - self.centre) / self.spread
 
     def refit(
         self,
-        features: np.ndarray,
-        labels: np.ndarray,
+        labelled: Rows,
+        field_rows: np.ndarray,
         classes: int,
-        stand_ins: np.ndarray | None = None,
+        groups: np.ndarray | None = None,
+        max_false_alarms: float | None = None,
     ) -> Refit:
         """Fit a head of `classes` rows, of which the last ones may be new.
 
-        `stand_ins` has, for each old class, a typical image's offset from the centre. A class
-        with no label gets that as one, or else the fit would learn that it never occurs.
+        `field_rows` gives each label's row in the field, or -1 for an image from elsewhere, which
+        says nothing about the field's class shares. Labels with equal `groups` are held out together.
         """
-        old, count = np.pad(self.head, ((0, classes - len(self.head)), (0, 0))), len(labels)
-        if stand_ins is not None:
-            absent = np.setdiff1d(np.arange(len(stand_ins)), labels)
-            features = np.concatenate([features, self.centre + stand_ins[absent]])
-            labels = np.concatenate([labels, absent])
-        weights = 1 / np.bincount(labels)[labels]
-        weights = np.sqrt(weights / weights.mean())[:, None]  # of rows, so that classes count alike
-        x = weights * np.pad(self.scaled(features), ((0, 0), (0, 1)), constant_values=1)
-        u, s, vt = np.linalg.svd(x, full_matrices=False)
-        targets, before = np.eye(classes)[labels] - 1 / classes, scores(old, features)
+        labels = labelled.labels
+        slopes, held_out, source_share = self._blend(
+            labelled, classes, np.arange(len(labels)) if groups is None else groups
+        )
+        weight = (slopes / self.spread).astype(np.float32)
+        origin = weight @ self.centre
+        unlabelled = np.delete(self.features @ weight.T - origin, field_rows[field_rows >= 0], 0)
+        gap = self.source.gap(slopes) if self.source else 0.0
+        point = fit_operating_point(
+            held_out, labels, field_rows >= 0, unlabelled, gap, max_false_alarms
+        )
+        parts = point.scale * weight, point.bias - point.scale * origin
+        head = Head(*(torch.tensor(x, dtype=torch.float32) for x in parts))
+        return Refit(head, point.scale * held_out + point.bias, source_share, point)
 
-        candidates = [c for c in itertools.product(SOURCE_SHARES, PENALTIES) if c != (0, math.inf)]
-        steps, misses = [], []
-        for share, penalty in candidates:
-            unexplained, kept = weights * (targets - share * before), s**2 / (s**2 + penalty)
-            parts = u.T @ unexplained
-            steps.append((s / (s**2 + penalty))[:, None] * parts)
-            left = (unexplained - u @ (kept[:, None] * parts)) / (1 - u**2 @ kept)[:, None]
-            misses.append(left[:count])
-        errors = np.square(misses).sum((1, 2))
-        votes = softmax(-EVIDENCE * count * np.log(errors.clip(1e-12)))
+    def _blend(
+        self, labelled: Rows, classes: int, groups: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, float]:
+        """Return the blend's slopes, its held-out scores, and the source's share in it."""
+        typical, count = self._typical_rows(labelled.labels), len(labelled.labels)
+        x = np.concatenate([self.scaled(labelled.features), typical.features])
+        labels = np.concatenate([labelled.labels, typical.labels])
+        groups = np.concatenate([groups, groups.max() + 1 + np.arange(len(typical.labels))])
+        weights = np.bincount(labels)[labels] ** -BALANCE
+        old = np.pad(self.old_slopes, ((0, classes - len(self.old_slopes)), (0, 0)))
+        slopes, held_out, uses_source = [], [], []
+        for source, penalty in itertools.product(dict.fromkeys([None, self.source]), PENALTIES):
+            ridge = JointRidge(x, weights / weights.mean(), penalty, source)
+            for start in (np.zeros_like(old), old):
+                fitted, scores = ridge.fit(labels, start, groups)
+                slopes.append(fitted)
+                held_out.append(scores[:count])
+                uses_source.append(source is not None or start is old)
+        errors = [_unexplained(scores, labelled.labels) for scores in held_out]
+        votes = softmax(-EVIDENCE * count * np.log(errors))
+        return np.tensordot(votes, slopes, 1), np.tensordot(votes, held_out, 1), votes @ uses_source
 
-        share = float(votes @ [share for share, _ in candidates])
-        step = np.tensordot(votes, steps, 1).T @ vt
-        slopes = step[:, :-1] / self.spread
-        head = share * old + np.column_stack([slopes, step[:, -1] - slopes @ self.centre])
-        held_out = targets[:count] - np.tensordot(votes, misses, 1) / weights[:count]
-        unchanged = candidates[errors.argmin()][1] == math.inf
-        return Refit(head.astype(np.float32), held_out, share, unchanged)
+    def _typical_rows(self, labels: np.ndarray) -> Rows:
+        """Return a row for each old class without a label, so that no candidate forgets it.
+
+        It lies as far from the field's centre as the class lay from the labelled ones at the source.
+        """
+        means = unit(self.old_slopes) / 2
+        if self.source:
+            means[self.source.present] = self.source.means[self.source.present]
+        counts = np.bincount(labels, minlength=len(means))[: len(means)]
+        absent = np.flatnonzero(counts == 0)
+        return Rows(means[absent] - counts @ means / len(labels), absent)
 
 
-def scores(head: np.ndarray, features: np.ndarray) -> np.ndarray:
-    return features @ head[:, :-1].T + head[:, -1]
+class SourceMoments:
+    """The class means and the covariance of the source's rows, in which classes count alike."""
+
+    def __init__(self, x: np.ndarray, labels: np.ndarray, classes: int) -> None:
+        counts = np.bincount(labels, minlength=classes)
+        self.present, self.weight = counts > 0, min(SOURCE_WEIGHT, len(x))
+        shares = 1 / (counts[labels] * self.present.sum())
+        x = x - (shares @ x).astype(x.dtype)  # which gives the source an intercept of its own
+        self.means = (np.eye(classes)[labels].T @ x / counts.clip(1)[:, None]).astype(x.dtype)
+        _, s, self.axes = np.linalg.svd(np.sqrt(shares[:, None], dtype=x.dtype) * x, False)
+        self.variances = s**2
+
+    def gap(self, slopes: np.ndarray) -> float:
+        """Return by how much a class's score is higher on its own rows than on the others'."""
+        return float((slopes[: len(self.means)] * self.means).sum() / (self.present.sum() - 1))
+
+    def residual_moment(self, slopes: np.ndarray) -> np.ndarray:
+        """Return the covariance of the features with what `slopes` leave of the one-hot labels."""
+        means = np.pad(self.means, ((0, len(slopes) - len(self.means)), (0, 0)))
+        return means / int(self.present.sum()) - slopes @ self.axes.T * self.variances @ self.axes
+
+
+class JointRidge:
+    """Ridge regression of one-hot labels on weighted field rows `x`, and on any `source` rows.
+
+    The source's rows enter through their moments, as the penalty's centre and metric. That equals
+    stacking them under `x`, and needs no system larger than the labels'.
+    """
+
+    def __init__(
+        self, x: np.ndarray, weights: np.ndarray, penalty: float, source: SourceMoments | None
+    ) -> None:
+        self.x, self.roots = x, np.sqrt(weights)[:, None]
+        self.penalty, self.source = penalty, source
+        design = self.roots * np.pad(self._whiten(x), ((0, 0), (0, 1)), constant_values=INTERCEPT)
+        self.u, self.s, self.vt = np.linalg.svd(design, full_matrices=False)
+
+    def fit(
+        self, labels: np.ndarray, start: np.ndarray, groups: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return slopes that are penalised for leaving `start`, and each row's held-out scores.
+
+        The scores have no intercept, which would move against whichever class was held out.
+        """
+        if self.source:
+            moment = self.source.weight * self.source.residual_moment(start)
+            start = start + self._whiten(self._whiten(moment))
+        u, s, targets = self.u, self.s, np.eye(len(start))[labels] - 1 / len(start)
+        wanted, kept = self.roots * (targets - self.x @ start.T), s**2 / (s**2 + 1)
+        parts = u.T @ wanted
+        step = (s / (s**2 + 1) * parts.T) @ self.vt
+        residuals = wanted - u @ (kept[:, None] * parts)
+
+        pull = u @ (s / (s**2 + 1) * self.vt[:, -1])  # of each row's residual on the intercept
+        misses = residuals / (1 - u**2 @ kept)[:, None]
+        intercepts = step[:, -1] - pull[:, None] * misses
+        names, sizes = np.unique(groups, return_counts=True)
+        for rows in (groups == name for name in names[sizes > 1]):
+            leverage = u[rows] * kept @ u[rows].T
+            misses[rows] = np.linalg.solve(np.eye(len(leverage)) - leverage, residuals[rows])
+            intercepts[rows] = step[:, -1] - pull[rows] @ misses[rows]
+        held_out = targets - misses / self.roots - INTERCEPT * intercepts
+        return start + self._whiten(step[:, :-1].astype(self.x.dtype)), held_out
+
+    def _whiten(self, rows: np.ndarray) -> np.ndarray:
+        """Multiply by the inverse square root of the penalty plus the source's scatter."""
+        if source := self.source:
+            change = (1 + source.weight * source.variances / self.penalty) ** -0.5 - 1
+            rows = rows + rows @ source.axes.T * change @ source.axes
+        return rows / math.sqrt(self.penalty)
+
+
+def _unexplained(scores: np.ndarray, labels: np.ndarray) -> float:
+    """Return 1 minus the squared correlation of scores and labels, with classes counting alike.
+
+    A squared error would reward the candidate that always answers the commonest class.
+    """
+    weights = 1 / np.bincount(labels)[labels]
+    x, y = (
+        np.sqrt(weights)[:, None] * (z - np.average(z, 0, weights))
+        for z in (scores, np.eye(scores.shape[1])[labels])
+    )
+    correlation = (x * y).sum() / (np.linalg.norm(x) * np.linalg.norm(y) + 1e-9)
+    return 1 - float(np.clip(correlation, 0, 1 - 1e-9)) ** 2

@@ -1,0 +1,133 @@
+"""The scale and the bias that turn a field's scores into answers. This is arithmetic only.
+
+A few labels, chosen for being hard, cannot place a threshold. The unlabelled field can: it shows
+where the scores of its common classes lie. So a Gaussian mixture is fitted to labelled and
+unlabelled scores together, and a logistic regression then corrects it as far as the labels ask.
+Both stay valid when images were chosen for labelling by their features.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import log_softmax, softmax
+
+# Until labels say otherwise, two classes are taken to lie this many standard deviations apart, or
+# this share of their distance at the source if that is more. The guess counts as so many labels.
+SEPARATION, SOURCE_GAP_SHARE, GUESS_WEIGHT = 2.0, 0.35, 4.0
+LEAST_SEPARATION = 0.3  # in standard deviations, so that scores are never reversed
+CORRECTION_PENALTY = 3.0  # on the logistic regression's departure from the mixture
+STEPS = 20  # of expectation maximisation
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """The logits are `scale` times the scores, plus `bias`."""
+
+    scale: float
+    bias: np.ndarray  # (classes,)
+    shares: np.ndarray  # (classes,), as estimated for the field
+    false_alarms: float  # the estimated share of the commonest class that gets another answer
+
+
+def fit_operating_point(
+    held_out: np.ndarray,
+    labels: np.ndarray,
+    in_field: np.ndarray,
+    unlabelled: np.ndarray,
+    source_gap: float = 0.0,
+    max_false_alarms: float | None = None,
+) -> OperatingPoint:
+    """Return the point at which classes count alike, or at which `max_false_alarms` are raised.
+
+    Parameters
+    ----------
+    held_out, labels, in_field
+        The labelled images' held-out scores, their classes, and whether each is part of the field.
+    unlabelled
+        The scores of the rest of the field. Each row of scores sums to 0.
+    source_gap
+        By how much a class's score was higher on its own images than on others, at the source.
+    max_false_alarms
+        The share of the commonest class that may get another answer.
+    """
+    classes, known = held_out.shape[1], np.eye(held_out.shape[1])[labels]
+    scale, bias = _fit_mixture(held_out, known, in_field, unlabelled, source_gap)
+    factor, offset = _fit_correction(scale * held_out[in_field] + bias, known[in_field])
+    scale, bias = factor * scale, factor * bias + offset
+
+    scores = np.concatenate([held_out[in_field], unlabelled])
+    members = np.concatenate([known[in_field], softmax(scale * unlabelled + bias, 1)])
+    shares = _shares(members)
+    bias, common = bias - np.log(shares), int(shares.argmax())
+    # Once one class is most of the field, its errors come to count as much as all others' together.
+    weight = max(1 / classes, shares[common] - 0.5)
+    bias[common] += np.log(weight / (1 - weight) * (classes - 1))
+
+    logits = scale * scores + bias
+    margins = np.delete(logits, common, 1).max(1) - logits[:, common]
+    weights, shift = members[:, common], 0.0
+    if max_false_alarms is not None:
+        shift = _threshold(margins, weights, max_false_alarms)
+        bias[common] += shift
+    return OperatingPoint(scale, bias, shares, float(weights @ (margins > shift) / weights.sum()))
+
+
+def _fit_mixture(
+    held_out: np.ndarray,
+    known: np.ndarray,
+    in_field: np.ndarray,
+    unlabelled: np.ndarray,
+    source_gap: float,
+) -> tuple[float, np.ndarray]:
+    """Return the scale and bias of the field's posterior, under a mixture of round Gaussians.
+
+    Their variance is shared, and each one's mean is a common origin plus one gap on its own score.
+    """
+    scores, freedom = np.concatenate([held_out, unlabelled]), known.shape[1] - 1
+    members = np.concatenate([known, np.zeros_like(unlabelled)])
+    in_field = np.concatenate([in_field, np.ones(len(unlabelled), bool)])
+    variance = scores.var(0).sum() / freedom
+    for _ in range(STEPS):
+        weights, count, mix = members.sum(1), members.sum(), members.sum(0) / members.sum()
+        centre = weights @ scores / count
+        deviations, between = scores - centre, count * (1 - mix @ mix)
+        covariance, deviation = (deviations * members).sum(), np.sqrt(variance / 2)
+        guess = max(SEPARATION * deviation, SOURCE_GAP_SHARE * source_gap)
+        gap = (covariance + GUESS_WEIGHT * guess) / (between + GUESS_WEIGHT)
+        gap = max(gap, LEAST_SEPARATION * deviation)
+        within = weights @ np.square(deviations).sum(1) - 2 * gap * covariance + gap**2 * between
+        variance = max(within / count / freedom, 1e-6)
+        scale = float(gap / variance)
+        bias = np.log(_shares(members[in_field])) - scale * (centre - gap * mix)
+        members[len(known) :] = softmax(scale * unlabelled + bias, 1)
+    return scale, bias - bias.mean()
+
+
+def _fit_correction(logits: np.ndarray, known: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the factor and offset of a penalised logistic regression of the labels on `logits`."""
+
+    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+        scaled = np.exp(values[0]) * logits
+        log_p = log_softmax(scaled + values[1:], 1)
+        misses = np.exp(log_p) - known
+        gradient = np.append((misses * scaled).sum(), misses.sum(0)) + CORRECTION_PENALTY * values
+        return CORRECTION_PENALTY * values @ values / 2 - (log_p * known).sum(), gradient
+
+    values = minimize(cost, np.zeros(known.shape[1] + 1), jac=True, method="L-BFGS-B").x
+    return float(np.exp(values[0])), values[1:]
+
+
+def _shares(members: np.ndarray) -> np.ndarray:
+    counts = members.sum(0) + 0.5  # Jeffreys's prior
+    return counts / counts.sum()
+
+
+def _threshold(margins: np.ndarray, weights: np.ndarray, share: float) -> float:
+    """Return the value that a new margin exceeds with probability `share`.
+
+    The k-th largest of n margins is exceeded with probability k / (n + 1).
+    """
+    order = np.argsort(-margins)
+    ranks = np.cumsum(weights[order]) + (1 - weights[order]) / 2
+    return float(np.interp(share * (weights.sum() + 1), ranks, margins[order]))

@@ -4,12 +4,11 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import anyshift
 from anyshift import UserError
-from anyshift.field import refit
-from anyshift.field.refit import FieldSpace, scores
 from tests.planning import tints
 from tests.sites import accuracy, fill, site, tint_run, truth, write_site  # noqa: F401
 from tests.tiny import write_folders
@@ -95,28 +94,95 @@ def test_mistakes_are_named(tint_run, site, tmp_path, caplog):
         anyshift.update(tint_run, site, labels=file, out=out)
 
 
-def test_the_closed_form_equals_leaving_each_label_out(monkeypatch):
-    monkeypatch.setattr(refit, "SOURCE_SHARES", (0.5,))
-    monkeypatch.setattr(refit, "PENALTIES", (1.0,))
-    rng = np.random.default_rng(0)
-    features, labels = rng.normal(size=(12, 5)), np.arange(12) % 3
-    space = FieldSpace(features, rng.normal(size=(3, 6)))
-    x, old = (
-        np.column_stack([space.scaled(features), np.ones(12)]),
-        scores(space.head, features) / 2,
+def write_line(folder, good, bad, seed):
+    """Write a field in which c0 is common and c2 rare, with the tints that the source has."""
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(seed)
+    for index, name in enumerate(["c0"] * good + ["c2"] * bad):
+        tint = rng.integers(0, 30, 3) + ((170, 0, 0) if name == "c0" else (0, 0, 170))
+        pixels = rng.integers(0, 50, (32, 32, 3)) + tint
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{name}-{index:03d}.png")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def line(tmp_path_factory):
+    return write_line(tmp_path_factory.mktemp("line") / "field", 114, 6, seed=0)
+
+
+def label_file(file, images, header="path,label", row=lambda x: f"{x},{truth(x)}"):
+    file.write_text("\n".join([header, *map(row, images)]))
+    return file
+
+
+def test_a_second_call_without_the_page_hunts_from_the_answers(tint_run, tmp_path):
+    field = write_line(tmp_path / "field", 200, 4, seed=1)
+    file = label_file(tmp_path / "labels.csv", sorted(field.iterdir())[:20])
+    added = anyshift.label(tint_run, field, labels=file, count=10, page=False)
+    assert sum(truth(path) == "c2" for path in added) >= 2
+
+
+@pytest.mark.parametrize("kind", ["folder", "file"])
+def test_known_defects_join_the_labels_and_uneven_classes_lead_with_recalls(
+    kind, command, tint_run, line, tmp_path
+):
+    chosen = label_file(tmp_path / "labels.csv", sorted(line.iterdir())[:30])
+    scrap = write_line(tmp_path / "scrap" / "c2", 0, 40, seed=2).parent
+    if kind == "file":
+        scrap = label_file(tmp_path / "scrap.csv", scrap.glob("*/*"))
+    out = tmp_path / "new"
+    code, printed, errors = command(
+        "update", tint_run, line, "--labels", chosen, "--labels", scrap, "--out", out
     )
-    for row, found in enumerate(space.refit(features, labels, 3).held_out):
-        rest = np.arange(12) != row
-        targets = (np.eye(3)[labels] - 1 / 3 - old)[rest]
-        slopes = np.linalg.solve(x[rest].T @ x[rest] + np.eye(6), x[rest].T @ targets)
-        assert found == pytest.approx(old[row] + x[row] @ slopes)
+    record = anyshift.load(out).info["updates"][-1]
+    assert (code, record["labels"], record["too_few_labels"]) == (0, {"c0": 30, "c2": 40}, ["c1"])
+    report = record["by_class"]
+    assert (report["commonest"], report["constant_accuracy"]) == ("c0", pytest.approx(0.95))
+    assert report["recall"]["c2"]["low"] == pytest.approx(0.05 ** (1 / 40))
+    assert "recall" in printed.splitlines()[0] and "'c0' would score 95%" in printed
+    assert "Too few labels to judge 'c1' (0)" in errors
+    assert accuracy(anyshift.predict(out, write_line(tmp_path / "new parts", 40, 40, 3))) > 0.97
 
 
-def test_a_good_head_survives_noisy_labels():
-    rng = np.random.default_rng(0)
-    labels, features = np.arange(600) % 2, rng.normal(size=(600, 200))
-    features[:, 0] += 2 * labels - 1
-    head = np.outer([-1, 1], np.eye(201)[0])
-    fit = FieldSpace(features, head).refit(features[:20], labels[:20], 2)
-    before, after = (np.mean(scores(x, features).argmax(1) == labels) for x in (head, fit.head))
-    assert after > before - 0.02
+def test_the_false_alarms_are_set_and_not_dropped_in_silence(
+    command, tint_run, line, tmp_path, caplog
+):
+    file, out = labelled(tint_run, line, tmp_path / "labels.csv"), tmp_path / "new"
+    flags = "--labels", file, "--out", out, "--max-false-alarms"
+    assert command("update", tint_run, line, *flags, "20")[0] == 2
+    assert "about 20% of 'c0' get another" in command("update", tint_run, line, *flags, "0.2")[1]
+    good = write_line(tmp_path / "good", 200, 0, seed=4)
+    assert 1 - accuracy(anyshift.predict(out, good)) == pytest.approx(0.2, abs=0.1)
+    anyshift.update(out, line, labels=file, out=tmp_path / "later")
+    assert "The last update had --max-false-alarms 0.2" in caplog.text
+    anyshift.update(out, line, labels=file, out=tmp_path / "strict", max_false_alarms=0.001)
+    assert "extrapolated. Give at least 1000" in caplog.text
+
+
+def test_a_model_that_gets_every_class_right_keeps_its_head(tint_run, tmp_path):
+    field = write_folders(tints(30, seed=3), tmp_path / "field")
+    model = anyshift.update(tint_run, field, labels=field, out=tmp_path / "new")
+    assert not model.info["updates"][-1]["head_changed"]
+    assert np.array_equal(model.predict_proba(field), anyshift.load(tint_run).predict_proba(field))
+
+
+def test_related_images_are_held_out_together(tint_run, tmp_path):
+    """Each lot has a pattern of its own and an arbitrary label, so nothing can be learnt."""
+    rng, field = np.random.default_rng(0), tmp_path / "field"
+    field.mkdir()
+    for lot in range(16):
+        pattern = np.kron(rng.integers(0, 200, (2, 2, 3)), np.ones((16, 16, 1), int))
+        for number in range(4):
+            pixels = (pattern + rng.integers(0, 50, pattern.shape)).astype(np.uint8)
+            Image.fromarray(pixels).save(field / f"c{lot % 2}-{lot}-{number}.png")
+    found = {}
+    for column in ("note", "group"):
+        file = label_file(
+            tmp_path / f"{column}.csv",
+            sorted(field.iterdir()),
+            f"path,label,{column}",
+            lambda x: f"{x},{truth(x)},{x.name.split('-')[1]}",
+        )
+        model = anyshift.update(tint_run, field, labels=file, out=tmp_path / column)
+        found[column] = model.info["updates"][-1]["after"]["accuracy"]
+    assert found["group"] < 0.7 < found["note"]

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from anyshift.cli import options
-from anyshift.cli.output import echo, percent, print_json, print_table
+from anyshift.cli.output import echo, percent, print_class_report, print_json, print_table
 
 
 @options.with_manifest_flags("images")
@@ -12,10 +12,18 @@ def update(
     run: options.Run,
     images: options.Images,
     labels: Annotated[
-        Path, Option(metavar="FILE.csv", help="Labelled field images, as `label` writes them.")
+        list[Path],
+        Option(
+            metavar="FILE.csv",
+            help="A file as `label` writes it, or a folder of class folders. May be repeated.",
+        ),
     ],
     out: options.NewRun,
     site: options.NewSite = None,
+    max_false_alarms: Annotated[
+        float | None,
+        Option(metavar="X", help="The share of the commonest class that may be flagged, as 0.02."),
+    ] = None,
     class_map: options.ClassMap = None,
     seed: options.StreamSeed = 0,
     device: options.Device = "auto",
@@ -32,6 +40,7 @@ def update(
         labels=labels,
         out=out,
         site=site,
+        max_false_alarms=max_false_alarms,
         map=class_map,
         seed=seed,
         device=device,
@@ -43,6 +52,11 @@ def update(
 
 
 def _print(record: dict[str, Any]) -> None:
+    if (report := record["by_class"])["uneven"]:
+        print_class_report(report)
+        if (share := record["false_alarms"]) is not None:
+            echo(f"In the whole field, about {share:.0%} of '{report['commonest']}' are flagged.")
+        echo("")
     echo(record["decision"])
     if record["new_classes"]:
         echo(f"New classes: {', '.join(record['new_classes'])}")

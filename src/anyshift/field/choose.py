@@ -15,7 +15,7 @@ import torch
 from scipy.special import log_softmax
 
 from anyshift.data.sampling import random_order
-from anyshift.field.refit import FieldSpace, Rows
+from anyshift.field.refit import Examples, FieldSpace
 from anyshift.heads.neighbours import nearest, unit
 
 FIRST_ROUND, ROUND = 20, 5  # images that the page asks for, before it chooses again
@@ -38,7 +38,7 @@ class Chooser:
     def choose(
         self,
         count: int,
-        listed: Rows,
+        listed: Examples,
         field_rows: np.ndarray,
         classes: int,
         free: np.ndarray,
@@ -52,7 +52,7 @@ class Chooser:
         free, chosen, answered = free.copy(), list[int](), listed.labels >= 0
         nearness, weights = self._nearness(listed.features), np.ones(len(free), np.float32)
         if answered.sum() >= FEWEST_LABELS:
-            labelled = Rows(listed.features[answered], listed.labels[answered])
+            labelled = Examples(listed.features[answered], listed.labels[answered])
             head = self.space.refit(labelled, field_rows[answered], classes).head
             logits = head(torch.from_numpy(self.space.features)).numpy()
             weights = self._weights(logits, labelled.features)

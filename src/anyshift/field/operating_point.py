@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from scipy.optimize import minimize
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, ndtri, softmax
 
 # Until labels say otherwise, two classes are taken to lie this many standard deviations apart, or
 # this share of their distance at the source if that is more. The guess counts as so many labels.
@@ -26,8 +26,12 @@ class OperatingPoint:
 
     scale: float
     bias: np.ndarray  # (classes,)
-    shares: np.ndarray  # (classes,), as estimated for the field
+    counts: np.ndarray  # the field's images of each class, as estimated
     false_alarms: float  # the estimated share of the commonest class that gets another answer
+
+    @property
+    def common(self) -> int:
+        return int(self.counts.argmax())
 
 
 def fit_operating_point(
@@ -70,7 +74,8 @@ def fit_operating_point(
     if max_false_alarms is not None:
         shift = _threshold(margins, weights, max_false_alarms)
         bias[common] += shift
-    return OperatingPoint(scale, bias, shares, float(weights @ (margins > shift) / weights.sum()))
+    false_alarms = float(np.average(margins > shift, weights=weights))
+    return OperatingPoint(scale, bias, members.sum(0), false_alarms)
 
 
 def _fit_mixture(
@@ -126,8 +131,14 @@ def _shares(members: np.ndarray) -> np.ndarray:
 def _threshold(margins: np.ndarray, weights: np.ndarray, share: float) -> float:
     """Return the value that a new margin exceeds with probability `share`.
 
-    The k-th largest of n margins is exceeded with probability k / (n + 1).
+    The k-th largest of n margins is exceeded with probability k / (n + 1). Beyond the largest, the
+    tail is taken to be normal.
     """
-    order = np.argsort(-margins)
-    ranks = np.cumsum(weights[order]) + (1 - weights[order]) / 2
-    return float(np.interp(share * (weights.sum() + 1), ranks, margins[order]))
+    order, count = np.argsort(-margins), weights.sum()
+    ranks, reached = (
+        np.cumsum(weights[order]) + (1 - weights[order]) / 2,
+        max(share, 1 / (count + 1)),
+    )
+    deviations = margins - np.average(margins, weights=weights)
+    beyond = np.sqrt(np.average(deviations**2, weights=weights)) * (ndtri(reached) - ndtri(share))
+    return float(np.interp(reached * (count + 1), ranks, margins[order]) + beyond)

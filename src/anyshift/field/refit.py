@@ -28,7 +28,7 @@ EVIDENCE = 0.15
 MOST_ROWS = 5000  # of the field, from which its centre and spread are measured
 
 
-class Rows(NamedTuple):
+class Examples(NamedTuple):
     features: np.ndarray  # (rows, width)
     labels: np.ndarray  # (rows,), indices of classes
 
@@ -47,7 +47,7 @@ class FieldSpace:
     `source` holds remembered source rows, which must come from the same encoders as `features`.
     """
 
-    def __init__(self, features: np.ndarray, head: Head, source: Rows | None = None) -> None:
+    def __init__(self, features: np.ndarray, head: Head, source: Examples | None = None) -> None:
         sample = features[:: math.ceil(len(features) / MOST_ROWS)]
         self.features, self.centre = features, sample.mean(0)
         self.spread = math.sqrt(sample.var(0).sum()) or 1.0
@@ -64,7 +64,7 @@ class FieldSpace:
 
     def refit(
         self,
-        labelled: Rows,
+        labelled: Examples,
         field_rows: np.ndarray,
         classes: int,
         groups: np.ndarray | None = None,
@@ -73,7 +73,7 @@ class FieldSpace:
         """Fit a head of `classes` rows, of which the last ones may be new.
 
         `field_rows` gives each label's row in the field, or -1 for an image from elsewhere, which
-        says nothing about the field's class shares. Labels with equal `groups` are held out together.
+        says nothing about the field's class shares. The labels of a group are held out together.
         """
         labels = labelled.labels
         slopes, held_out, source_share = self._blend(
@@ -91,7 +91,7 @@ class FieldSpace:
         return Refit(head, point.scale * held_out + point.bias, source_share, point)
 
     def _blend(
-        self, labelled: Rows, classes: int, groups: np.ndarray
+        self, labelled: Examples, classes: int, groups: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the blend's slopes, its held-out scores, and the source's share in it."""
         typical, count = self._typical_rows(labelled.labels), len(labelled.labels)
@@ -110,19 +110,20 @@ class FieldSpace:
                 uses_source.append(source is not None or start is old)
         errors = [_unexplained(scores, labelled.labels) for scores in held_out]
         votes = softmax(-EVIDENCE * count * np.log(errors))
-        return np.tensordot(votes, slopes, 1), np.tensordot(votes, held_out, 1), votes @ uses_source
+        share = float(votes @ uses_source)
+        return np.tensordot(votes, slopes, 1), np.tensordot(votes, held_out, 1), share
 
-    def _typical_rows(self, labels: np.ndarray) -> Rows:
+    def _typical_rows(self, labels: np.ndarray) -> Examples:
         """Return a row for each old class without a label, so that no candidate forgets it.
 
-        It lies as far from the field's centre as the class lay from the labelled ones at the source.
+        It lies off the field's centre as the class lay off the labelled classes at the source.
         """
         means = unit(self.old_slopes) / 2
         if self.source:
             means[self.source.present] = self.source.means[self.source.present]
         counts = np.bincount(labels, minlength=len(means))[: len(means)]
         absent = np.flatnonzero(counts == 0)
-        return Rows(means[absent] - counts @ means / len(labels), absent)
+        return Examples(means[absent] - counts @ means / len(labels), absent)
 
 
 class SourceMoments:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,16 +12,13 @@ import numpy as np
 import torch
 
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, match_classes, require_readable
+from anyshift.data import ImageSet, concatenate, match_classes, related_units, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
-from anyshift.evaluation.metrics import balanced_accuracy
-from anyshift.field.refit import FieldSpace
+from anyshift.evaluation.metrics import balanced_accuracy, class_report
+from anyshift.field.refit import Examples, FieldSpace, Refit
 from anyshift.field.samples import drawn_at_random, read_sheet
 from anyshift.field.sites import site_to_write
-from anyshift.heads.head import Head
-from anyshift.heads.neighbours import unit
-from anyshift.heads.temperature import fit_temperature
 from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt, Rows, image_ids
@@ -30,7 +27,11 @@ from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+LabelSource = str | PathLike[str]
+
 TYPO_LIKENESS = 0.75
+FEWEST_TO_JUDGE = 10  # labels of a class; even if all ten are found, its recall may be 74%
+FEWEST_GROUPS = 5  # with fewer, a fit that lacks a whole group is too unlike the one that is saved
 CAVEAT = (
     "These figures are cross-validated on the labels, and biased: {why}. For an honest figure, "
     "label a random sample: `anyshift estimate RUN2 IMAGES --sample FILE.csv`."
@@ -40,9 +41,10 @@ CAVEAT = (
 def update(
     run: Run,
     *images: Any,
-    labels: str | PathLike[str],
+    labels: LabelSource | Sequence[LabelSource],
     out: str | PathLike[str],
     site: str | None = None,
+    max_false_alarms: float | None = None,
     map: ClassMap = None,
     seed: int = 0,
     device: str = "auto",
@@ -51,21 +53,25 @@ def update(
 ) -> Model:
     """Fit a model's head to labelled field images, and save it as a new model for that field.
 
-    The encoders stay as they are, and the source images are not needed. Cross-validation on the
-    labels decides how much of the old head is kept, which may be all of it. An updated model can
-    be updated again, and remembers the labels that it has had.
+    The encoders stay as they are, and the source images are not needed. The head is fitted to the
+    labels and to the source rows that the model remembers, so a class with few labels keeps what
+    the source taught. An updated model can be updated again, and remembers its labels.
 
     Parameters
     ----------
     run, *images, seed, device, strict
         As for `predict`. The images are the field, whose own labels are ignored.
     labels
-        A label file, such as the one that `label` writes. A name that the model lacks becomes a
-        new class.
+        A label file, such as the one that `label` writes, or a folder of class folders, or a list
+        of these. Images from outside the field, such as known defects, teach their class and leave
+        the field's class shares alone. A name that the model lacks becomes a new class.
     out, overwrite
         The folder for the new model, and whether a model there may be replaced.
     site
         As for `adapt`.
+    max_false_alarms
+        The share of the field's commonest class that may get another answer, such as 0.02. By
+        default, missing a class and raising a false alarm count alike.
     map
         As for `evaluate`.
 
@@ -80,26 +86,44 @@ def update(
     >>> model.info["updates"][-1]["new_classes"]
     ['scratch']
     """
+    if max_false_alarms is not None and not 0 < max_false_alarms < 1:
+        raise UserError(
+            f"--max-false-alarms is a share between 0 and 1, such as 0.02, not {max_false_alarms}."
+        )
+    if not (sources := [labels] if isinstance(labels, str | PathLike) else list(labels)):
+        raise UserError("Name at least one label file, or a folder of class folders.")
     folder, names = RunFolder(out), read_class_map(map)
     folder.refuse_input(run)
     model = site_to_write(run, site)
     field = read_inputs(model, images, strict)
     require_readable(field)
-    sheet = read_sheet(labels, model, names, strict)
+    sheet = concatenate(read_sheet(source, model, names, strict) for source in sources)
     with folder.claim(overwrite) as claim:
-        model = updated_model(model, field, sheet, device)
+        model = updated_model(model, field, sheet, device, max_false_alarms)
         model.save(claim.folder.path)
     log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
     return model
 
 
-def source_head(site: Site) -> np.ndarray:
-    """Return the head as it was before any update, with its bias as the last column."""
-    head = site.prior or site.head
-    return torch.column_stack([head.weight, head.bias]).numpy()
+def field_space(site: Site, features: np.ndarray) -> FieldSpace:
+    """Return a field's features with what the site knew before its first update."""
+    source = Examples(site.source.features.numpy(), site.source.labels.numpy())
+    return FieldSpace(features, site.prior or site.head, source)
 
 
-def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -> Model:
+def rows_in_field(ids: Iterable[int], field: ImageSet) -> np.ndarray:
+    """Return the field's row for each image id, or -1 for an image from elsewhere."""
+    rows = {key: row for row, key in enumerate(image_ids(field).tolist())}
+    return np.array([rows.get(key, -1) for key in ids], np.int64)
+
+
+def updated_model(
+    model: Model,
+    field: ImageSet,
+    sheet: ImageSet,
+    device: str,
+    max_false_alarms: float | None = None,
+) -> Model:
     """Return the model with its site's head fitted to the labels in `sheet`."""
     labelled, site = sheet.subset(sheet.labels >= 0), model.active_site
     classes, truth = _classes(labelled, model.classes)
@@ -108,22 +132,24 @@ def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -
     if not (features.isfinite().all() and new.isfinite().all()):
         raise NotFinite("The model's features are not finite, so it cannot be updated.")
     rows = _remember(site.field.labelled, labelled, new, truth, site.answer(new).labels.numpy())
-    z, truth, before = rows.features.numpy(), rows.labels.numpy(), rows.answers.numpy()
+    truth, before = rows.labels.numpy(), rows.answers.numpy()
+    places = rows_in_field(rows.ids.tolist(), field)
+    groups = _groups(rows, concatenate([labelled, field.subset(places[places >= 0])]))
+    whole_groups = len(np.unique(groups)) >= min(FEWEST_GROUPS, len(groups))
+    fit = field_space(site, features.numpy()).refit(
+        Examples(rows.features.numpy(), truth),
+        places,
+        len(classes),
+        groups if whole_groups else None,
+        max_false_alarms,
+    )
 
-    space = FieldSpace(features.numpy(), source_head(site))
-    fit = space.refit(z, truth, len(classes), _stand_ins(site.source, space))
-    after = fit.held_out.argmax(1)
-    # The model as it stands is a candidate too, and by far the simplest.
-    gain = balanced_accuracy(after, truth) - balanced_accuracy(before, truth)
-    unchanged = classes == model.classes and fit.unchanged_is_best and gain <= 0
-    updated = site
-    if unchanged:
-        after = before
-    else:
-        matrix = torch.from_numpy(fit.head)
-        head = Head(matrix[:, :-1], matrix[:, -1])
-        head = head.scaled(1 / fit_temperature(torch.from_numpy(fit.held_out), rows.labels))
-        updated = site.with_head(head, classes=classes, temperature=1.0)
+    counts = np.bincount(truth, minlength=len(classes))
+    unchanged = bool(counts.all() and (before == truth).all()) and max_false_alarms is None
+    updated, after = site, before
+    if not unchanged:
+        updated = site.with_head(fit.head, classes=classes, temperature=1.0)
+        after = fit.held_out.argmax(1)
     updated = dataclasses.replace(
         updated,
         field=dataclasses.replace(rows, answers=torch.from_numpy(after)),
@@ -132,19 +158,26 @@ def updated_model(model: Model, field: ImageSet, sheet: ImageSet, device: str) -
     )
 
     answers = (x.head(features).argmax(1).numpy() for x in (site, updated))
+    # The labels were not drawn at random, so the field's classes are taken from the estimate.
+    estimated = np.repeat(np.arange(len(classes)), np.round(fit.point.counts).astype(int))
     record = {
-        "decision": _decision(unchanged, fit.source_share, len(truth)),
+        "by_class": class_report(classes, truth, after, estimated, groups=groups).to_dict(),
+        "too_few_labels": [classes[c] for c in np.flatnonzero(counts < FEWEST_TO_JUDGE)],
+        "false_alarms": None if unchanged else fit.point.false_alarms,
+        "max_false_alarms": max_false_alarms,
+        "decision": _decision(unchanged, len(truth), classes[fit.point.common], max_false_alarms),
         "head_changed": not unchanged,
         "source_share": 1.0 if unchanged else fit.source_share,
         "new_classes": list(classes[len(model.classes) :]),
         "labelled": len(truth),
-        "labels": {classes[c]: int((truth == c).sum()) for c in np.unique(truth)},
+        "labels": {classes[c]: int(counts[c]) for c in np.flatnonzero(counts)},
         "images": len(field),
         "changed": int(np.not_equal(*answers).sum()),
         "before": _figures(before, truth, classes),
         "after": _figures(after, truth, classes),
-        "caveat": CAVEAT.format(why=_bias(labelled)),
+        "caveat": CAVEAT.format(why=_bias(labelled, whole_groups)),
     }
+    _warn(record, fit, site)
     return with_site(model, updated.with_history(updates=(*site.history.updates, record)))
 
 
@@ -200,14 +233,32 @@ def _remember(
     return Rows(torch.stack(z), torch.tensor(labels), ids, torch.tensor(before))
 
 
-def _stand_ins(source: Rows, space: FieldSpace) -> np.ndarray:
-    """Return where each source class lies from the centre: as at the source, or by the head."""
-    offsets = unit(space.head[:, :-1]) * space.spread / 2
-    if len(present := np.unique(source.labels)) > 1:
-        features, labels = source.features.numpy(), source.labels.numpy()
-        means = np.stack([features[labels == label].mean(0) for label in present])
-        offsets[present] = means - means.mean(0)
-    return offsets
+def _groups(rows: Rows, images: ImageSet) -> np.ndarray:
+    """Number the groups of related rows. A row that is not among `images` is a group of its own."""
+    units = related_units(images.replace(labels=np.full(len(images), -1), classes=()))
+    known = dict(zip(image_ids(images).tolist(), units.tolist(), strict=True))
+    return np.array([known.get(key, -1 - row) for row, key in enumerate(rows.ids.tolist())])
+
+
+def _warn(record: dict[str, Any], fit: Refit, site: Site) -> None:
+    """Say where the labels or the field are too few, and when an earlier limit is dropped."""
+    if few := [f"'{x}' ({record['labels'].get(x, 0)})" for x in record["too_few_labels"]]:
+        log.warning(
+            f"Too few labels to judge {format_list(few, 8)}. Label more with `anyshift label`, or "
+            "add a folder of known images of such a class with another --labels."
+        )
+    limit, common = record["max_false_alarms"], fit.point.counts.max()
+    if limit and limit * (common + 1) < 1:
+        log.warning(
+            f"The field has about {common:.0f} images of its commonest class, so the threshold for "
+            f"--max-false-alarms {limit:g} is extrapolated. Give at least {1 / limit:.0f}."
+        )
+    earlier = (site.history.updates or [{}])[-1].get("max_false_alarms")
+    if earlier and not limit and record["head_changed"]:
+        log.warning(
+            f"The last update had --max-false-alarms {earlier:g}, and this one has no such limit. "
+            "To keep the limit, give it again."
+        )
 
 
 def _figures(answers: np.ndarray, truth: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
@@ -218,13 +269,19 @@ def _figures(answers: np.ndarray, truth: np.ndarray, classes: Sequence[str]) -> 
     }
 
 
-def _decision(unchanged: bool, source_share: float, count: int) -> str:
+def _decision(unchanged: bool, count: int, common: str, max_false_alarms: float | None) -> str:
     if unchanged:
-        return f"Kept the answers as they were: nothing fitted to the {count} labels did better."
-    return f"Fitted the last layer to {count} labels, and kept {source_share:.0%} of the source's."
+        return f"Kept the answers as they were, since they agree with all {count} labels."
+    aim = "a miss and a false alarm count alike"
+    if max_false_alarms:
+        aim = f"about {100 * max_false_alarms:g}% of '{common}' get another answer"
+    return f"Fitted the last layer to {count} labels, so that {aim}."
 
 
-def _bias(labelled: ImageSet) -> str:
-    if drawn_at_random(labelled).all():
-        return "the same labels chose the fit"
-    return "the images were chosen for being hard or unusual, and the same labels chose the fit"
+def _bias(labelled: ImageSet, whole_groups: bool) -> str:
+    reasons = {
+        "the images were chosen for being hard or unusual": not drawn_at_random(labelled).all(),
+        "their groups are too few to hold any out whole": not whole_groups,
+        "the same labels chose the fit": True,
+    }
+    return ", and ".join(reason for reason, holds in reasons.items() if holds)

@@ -44,7 +44,8 @@ def label(
 ) -> list[str]:
     """Choose the field images whose labels will help most, and serve a page to label them on.
 
-    Typical and diverse images come first, and then uncertain and novel ones. The page is served
+    Typical and diverse images come first, and then uncertain and novel ones. Once the answers
+    show that a class is rare, most are the images likeliest to be that class. The page is served
     on this machine alone, until it is interrupted, and saves every answer at once.
 
     Parameters

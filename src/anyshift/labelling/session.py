@@ -20,8 +20,9 @@ from anyshift.data.readers.cells import label_values
 from anyshift.data.readers.locate import locate
 from anyshift.data.sources import read_sources
 from anyshift.field.choose import Chooser
+from anyshift.field.refit import Examples
 from anyshift.field.samples import CHOSEN, RANDOM, SKIPPED, as_file, sample_order
-from anyshift.field.update import source_head
+from anyshift.field.update import field_space, rows_in_field
 from anyshift.labelling.pictures import Originals
 from anyshift.labelling.sheet import Sheet
 from anyshift.model.model import Model
@@ -151,8 +152,9 @@ class Session:
 
         features = np.array([z for z, _ in known.values()], np.float32)
         labels = np.array([label for _, label in known.values()], np.int64)
-        free = ~taken.includes(images)
-        return self._chooser.choose(count, features, labels, len(classes), free, accept)
+        asked, free = Examples(features, labels), ~taken.includes(images)
+        places = rows_in_field(known, images)
+        return self._chooser.choose(count, asked, places, len(classes), free, accept)
 
     @cached_property
     def _predictor(self) -> Predictor:
@@ -164,7 +166,7 @@ class Session:
 
     @cached_property
     def _chooser(self) -> Chooser:
-        return Chooser(self._features, source_head(self.model.active_site), self.seed)
+        return Chooser(field_space(self.model.active_site, self._features), self.seed)
 
     def _vector(self, item: Item) -> np.ndarray:
         if item.source is self.field:

@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 from real_pairs import PAIRS, Direction, parser, store, stored
 from sklearn.metrics import roc_auc_score
-from torch import from_numpy
 
 from anyshift import Model, UserError
 from anyshift.data import ImageSet, concatenate, load_images, match_classes
 from anyshift.data.sampling import random_order
 from anyshift.evaluation.metrics import balanced_accuracy
-from anyshift.field.adapt import as_it_predicts
+from anyshift.field.choose import FIRST_ROUND, ROUND
 from anyshift.field.guarantees import Field, fit_rule
-from anyshift.field.samples import Labels
+from anyshift.field.labels import Labels
 from anyshift.field.update import updated_model
 from anyshift.labelling.session import Session
 from anyshift.labelling.sheet import Sheet
-from anyshift.model.memory import image_ids
-from anyshift.model.predictor import Outputs, Predictor
+from anyshift.model.predictor import Predictor
+from anyshift.model.rows import image_ids
+from anyshift.model.site import Answers
 
-SEEDS, ROUNDS = range(5), (20, 10, 10, 10, 25, 25)
+SEEDS, COUNTS = range(5), (20, 30, 40, 50, 75, 100)
 DRAWS, SAMPLE = 200, 100
 MAX_NOVELTY = 0.99
 GUARANTEES = {
@@ -43,10 +43,8 @@ def halves(images: ImageSet, seed: int) -> tuple[ImageSet, ImageSet]:
     return images.subset(order[:cut]), images.subset(order[cut:])
 
 
-def outputs(model: Model, images: ImageSet) -> Outputs:
-    return Predictor(model.classifier, temperature=model.temperature).predict(
-        images, None, 512, novelty=True
-    )
+def answers(model: Model, images: ImageSet) -> Answers:
+    return model.active_site.answer(Predictor(model, device="cpu").embed(images))
 
 
 def truth(model: Model, images: ImageSet) -> np.ndarray:
@@ -56,22 +54,23 @@ def truth(model: Model, images: ImageSet) -> np.ndarray:
 
 
 def score(model: Model, images: ImageSet) -> float:
-    return 100 * balanced_accuracy(outputs(model, images).labels, truth(model, images))
+    return 100 * balanced_accuracy(answers(model, images).labels.numpy(), truth(model, images))
 
 
 def labelled(
-    model: Model, pool: ImageSet, seed: int, rounds: tuple[int, ...], random: bool
-) -> list[ImageSet]:
-    """Return the labelled images after each round of `anyshift label`."""
-    rows, sheets = dict(zip(pool.paths, range(len(pool)), strict=True)), []
+    model: Model, pool: ImageSet, seed: int, counts: tuple[int, ...], random: bool
+) -> dict[int, ImageSet]:
+    """Return the labelled images at each of `counts`, in the rounds of the page of `label`."""
+    rows, sheets = dict(zip(pool.paths, range(len(pool)), strict=True)), {}
     blind, ids = pool.replace(labels=np.full(len(pool), -1), classes=()), image_ids(pool)
     with tempfile.TemporaryDirectory() as folder:
         sheet = Sheet(Path(folder, "labels.csv"))
         session = Session(model, [blind], sheet, {}, seed, "cpu", strict=True)
-        for count in rounds:
-            for row in map(rows.__getitem__, session.add(count, random)):
+        for count in range(FIRST_ROUND, max(counts) + 1, ROUND):
+            for row in map(rows.__getitem__, session.add(count - len(sheet.rows), random)):
                 session.answer(int(ids[row]), pool.classes[pool.labels[row]], skipped=False)
-            sheets.append(pool.subset([rows[path] for path in sheet.column("path")]))
+            if count in counts:
+                sheets[count] = pool.subset([rows[path] for path in sheet.column("path")])
     return sheets
 
 
@@ -82,7 +81,7 @@ def frames(size: int) -> ImageSet:
 
 def guarantees(model: Model, images: ImageSet) -> dict[str, Any]:
     """Count the samples that give a rule, and those whose rule breaks its promise on all images."""
-    table, labels, results = outputs(model, images).probabilities, truth(model, images), {}
+    table, labels, results = answers(model, images).probabilities, truth(model, images), {}
     common = int(np.bincount(labels[labels >= 0]).argmax())
     for name, (error, recall) in GUARANTEES.items():
         recalls, broken, coverage = (
@@ -92,15 +91,14 @@ def guarantees(model: Model, images: ImageSet) -> dict[str, Any]:
         )
         for draw in range(DRAWS):
             rows = np.random.default_rng(draw).integers(len(labels), size=SAMPLE)
-            field = Field(model.classes, table, Labels(rows, labels[rows], rows[:0]))
+            sample = Labels(rows, labels[rows], np.arange(SAMPLE), np.ones(SAMPLE, bool))
+            field = Field(model.classes, table.numpy(), sample, np.arange(len(labels)))
             try:
                 rule = fit_rule(field, error, recalls)
             except UserError:
                 continue
-            answers, withheld = (
-                x.numpy() for x in rule.apply(model.classes, from_numpy(table), None)
-            )
-            wrong = (answers != labels) & ~withheld
+            given, withheld = (x.numpy() for x in rule.apply(model.classes, table, None))
+            wrong = (given != labels) & ~withheld
             errs = error is not None and wrong.sum() > error * (~withheld).sum()
             broken.append(
                 errs or (recall is not None and wrong[labels == common].mean() > 1 - recall)
@@ -126,17 +124,15 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, Any]:
     strangers = load_images(unknown, model.decoding) if unknown.exists() else None
     for seed in SEEDS:
         pool, test = halves(images, seed)
-        start = as_it_predicts(model, pool, seed, "cpu")
-        found["start"].append(score(start, test))
+        found["start"].append(score(model, test))
         models = {}
         for way in ("random", "chosen"):
-            sheets = labelled(model, pool, seed, ROUNDS, way == "random")
-            for sheet, count in zip(sheets, np.cumsum(ROUNDS), strict=True):
-                models[f"{count} {way}"] = updated_model(start, pool, sheet, "cpu")
+            for count, sheet in labelled(model, pool, seed, COUNTS, way == "random").items():
+                models[f"{count} {way}"] = updated_model(model, pool, sheet, "cpu")
         for name, updated in models.items():
             found[name].append(score(updated, test))
         with_50 = models["50 chosen"]
-        own = outputs(with_50, test).novelty.numpy()
+        own = answers(with_50, test).novelty.numpy()
         rejected = {
             "own": test,
             "frames": frames(model.decoding.size),
@@ -144,16 +140,16 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, Any]:
         }
         for name, part in rejected.items():
             found[f"rejected {name}"].append(
-                100 * float((outputs(with_50, part).novelty > MAX_NOVELTY).float().mean())
+                100 * float((answers(with_50, part).novelty > MAX_NOVELTY).float().mean())
             )
         if strangers:
-            theirs = outputs(with_50, strangers).novelty.numpy()
+            theirs = answers(with_50, strangers).novelty.numpy()
             found["auroc"].append(
                 100 * roc_auc_score(np.arange(len(own) + len(theirs)) >= len(own), [*own, *theirs])
             )
             pool, mixed = halves(concatenate([images, strangers]), seed)
-            sheet = labelled(model, pool, seed, ROUNDS[:4], False)[-1]
-            updated = updated_model(as_it_predicts(model, pool, seed, "cpu"), pool, sheet, "cpu")
+            sheet = labelled(model, pool, seed, (50,), False)[50]
+            updated = updated_model(model, pool, sheet, "cpu")
             found["all classes"].append(score(updated, mixed))
     rounded = {key: [round(x, 1) for x in values] for key, values in found.items()}
     field = concatenate([test, strangers.subset(slice(None, None, 10))]) if strangers else test

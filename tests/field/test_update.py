@@ -48,7 +48,7 @@ def test_a_new_name_becomes_a_class_and_updates_can_be_repeated(tint_run, site, 
         (20, []),
         (28, ["white"]),
     ]
-    assert accuracy(model.predict(later)) == accuracy(model.predict(later, adapt="auto")) == 1
+    assert accuracy(model.predict(later)) == 1
 
 
 def test_labels_that_agree_with_a_model_leave_its_answers_alone(tint_run, tmp_path):
@@ -69,12 +69,12 @@ def test_every_kind_of_model_is_updated_and_exported(kind, stripes_run, site, tm
         )
         model = anyshift.wrap(network, model.classes, size=32, mean=0.5, std=0.5)
     else:
-        model = anyshift.Model(model.classifier, model.classes, model.decoding, "ttbn")
+        model = anyshift.adapt(model, site, adapt="ttbn", out=tmp_path / "adapted")
     head = model.classifier.head.weight.clone()
     names = dict(zip(("c0", "c1", "c2"), model.classes, strict=True))
     file = labelled(model, site, tmp_path / "labels.csv", 30)
     updated = anyshift.update(model, site, labels=file, out=tmp_path / "new", map=names)
-    assert (updated.classes, updated.adapter) == (model.classes, "none")
+    assert updated.classes == model.classes
     assert np.mean([p.label == names[truth(p.path)] for p in updated.predict(site)]) > 0.9
     assert model.classifier.head.weight.equal(head)
     assert anyshift.export(updated, tmp_path / "new.onnx", data=site).agreement == 1
@@ -107,7 +107,7 @@ def write_line(folder, good, bad, seed):
 
 @pytest.fixture(scope="module")
 def line(tmp_path_factory):
-    return write_line(tmp_path_factory.mktemp("line") / "field", 114, 6, seed=0)
+    return write_line(tmp_path_factory.mktemp("line") / "field", 380, 20, seed=0)
 
 
 def label_file(file, images, header="path,label", row=lambda x: f"{x},{truth(x)}"):
@@ -167,13 +167,13 @@ def test_a_model_that_gets_every_class_right_keeps_its_head(tint_run, tmp_path):
 
 
 def test_related_images_are_held_out_together(tint_run, tmp_path):
-    """Each lot has a pattern of its own and an arbitrary label, so nothing can be learnt."""
+    """Each lot has a tint of its own and an arbitrary label, so nothing can be learnt."""
     rng, field = np.random.default_rng(0), tmp_path / "field"
     field.mkdir()
-    for lot in range(16):
-        pattern = np.kron(rng.integers(0, 200, (2, 2, 3)), np.ones((16, 16, 1), int))
-        for number in range(4):
-            pixels = (pattern + rng.integers(0, 50, pattern.shape)).astype(np.uint8)
+    for lot in range(12):
+        tint = rng.integers(0, 200, 3)
+        for number in range(6):
+            pixels = (tint + rng.integers(0, 50, (32, 32, 3))).astype(np.uint8)
             Image.fromarray(pixels).save(field / f"c{lot % 2}-{lot}-{number}.png")
     found = {}
     for column in ("note", "group"):
@@ -185,4 +185,4 @@ def test_related_images_are_held_out_together(tint_run, tmp_path):
         )
         model = anyshift.update(tint_run, field, labels=file, out=tmp_path / column)
         found[column] = model.info["updates"][-1]["after"]["accuracy"]
-    assert found["group"] < 0.7 < found["note"]
+    assert found["group"] < min(0.6, found["note"] - 0.15)

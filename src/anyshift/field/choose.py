@@ -58,7 +58,9 @@ class Chooser:
             weights = self._weights(logits, labelled.features)
             likelihoods = log_softmax(logits, 1)[:, rare_classes(labelled.labels, classes)]
             wanted = math.ceil(HUNTING_SHARE * count)
-            chosen += self._hunt(wanted, likelihoods, nearness, free, accept)
+            chosen = self._hunt(wanted, likelihoods, listed.features, free, accept)
+            free[chosen] = False
+            nearness = np.maximum(nearness, self._nearness(self.space.features[chosen]))
         while len(chosen) < count and free.any():
             pool = self._pool(free, weights)
             picks = _cover(
@@ -74,19 +76,23 @@ class Chooser:
         self,
         count: int,
         likelihoods: np.ndarray,
-        nearness: np.ndarray,
+        listed: np.ndarray,
         free: np.ndarray,
         accept: Callable[[int], bool],
     ) -> list[int]:
-        """Choose the likeliest image of each column in turn. Updates `nearness` and `free`."""
-        chosen, columns = list[int](), itertools.cycle(likelihoods.T)
-        while likelihoods.size and len(chosen) < count:
-            if not (fresh := free & (nearness < TWIN_COSINE)).any():
-                break
-            free[best := int(np.where(fresh, next(columns), -np.inf).argmax())] = False
-            if accept(best):
+        """Choose the likeliest free image of each column in turn, passing over twins.
+
+        Twins are told by distance, since a whole rare class can lie in one direction.
+        """
+        chosen, columns, untried = list[int](), itertools.cycle(likelihoods.T), free.copy()
+        while likelihoods.size and len(chosen) < count and untried.any():
+            untried[best := int(np.where(untried, next(columns), -np.inf).argmax())] = False
+            offsets = (
+                np.concatenate([listed, self.space.features[chosen]]) - self.space.features[best]
+            )
+            twin = np.square(offsets / self.space.spread).sum(1).min() < 2 * (1 - TWIN_COSINE)
+            if not twin and accept(best):
                 chosen.append(best)
-                np.maximum(nearness, self.units @ self.units[best], out=nearness)
         return chosen
 
     def _nearness(self, listed: np.ndarray) -> np.ndarray:

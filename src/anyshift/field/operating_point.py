@@ -14,9 +14,9 @@ from scipy.special import log_softmax, ndtri, softmax
 
 # Until labels say otherwise, two classes are taken to lie this many standard deviations apart, or
 # this share of their distance at the source if that is more. The guess counts as so many labels.
-SEPARATION, SOURCE_GAP_SHARE, GUESS_WEIGHT = 2.0, 0.35, 4.0
+SEPARATION, SOURCE_GAP_SHARE, GUESS_WEIGHT = 2.5, 0.5, 4.0
 LEAST_SEPARATION = 0.3  # in standard deviations, so that scores are never reversed
-CORRECTION_PENALTY = 3.0  # on the logistic regression's departure from the mixture
+CORRECTION_PENALTY = 6.0  # on the logistic regression's departure from the mixture
 STEPS = 20  # of expectation maximisation
 
 

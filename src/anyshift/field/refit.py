@@ -135,8 +135,11 @@ class SourceMoments:
         shares = 1 / (counts[labels] * self.present.sum())
         x = x - (shares @ x).astype(x.dtype)  # which gives the source an intercept of its own
         self.means = (np.eye(classes)[labels].T @ x / counts.clip(1)[:, None]).astype(x.dtype)
-        _, s, self.axes = np.linalg.svd(np.sqrt(shares[:, None], dtype=x.dtype) * x, False)
-        self.variances = s**2
+        x *= np.sqrt(shares)[:, None]
+        variances, vectors = np.linalg.eigh(x @ x.T)  # several times faster than an SVD of `x`
+        kept = variances > 1e-6 * variances[-1]
+        self.variances = variances[kept]
+        self.axes = (vectors[:, kept] / np.sqrt(self.variances)).T @ x
 
     def gap(self, slopes: np.ndarray) -> float:
         """Return by how much a class's score is higher on its own rows than on the others'."""

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from anyshift.core.errors import UserError
-from anyshift.data import ImageSet, concatenate, match_classes, related_units, require_readable
+from anyshift.data import ImageSet, concatenate, match_classes, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import balanced_accuracy, class_report
 from anyshift.field.refit import Examples, FieldSpace, Refit
-from anyshift.field.samples import drawn_at_random, read_sheet
+from anyshift.field.samples import drawn_at_random, groups_of, read_sheet
 from anyshift.field.sites import site_to_write
 from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
@@ -235,8 +235,7 @@ def _remember(
 
 def _groups(rows: Rows, images: ImageSet) -> np.ndarray:
     """Number the groups of related rows. A row that is not among `images` is a group of its own."""
-    units = related_units(images.replace(labels=np.full(len(images), -1), classes=()))
-    known = dict(zip(image_ids(images).tolist(), units.tolist(), strict=True))
+    known = dict(zip(image_ids(images).tolist(), groups_of(images).tolist(), strict=True))
     return np.array([known.get(key, -1 - row) for row, key in enumerate(rows.ids.tolist())])
 
 

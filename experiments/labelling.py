@@ -4,6 +4,7 @@ Labelling is simulated by revealing a data set's own labels. Each target is spli
 label from and 40% to score. DATA_ROOT/unknown has further classes for steel and aerial.
 """
 
+import logging
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -43,8 +44,9 @@ def halves(images: ImageSet, seed: int) -> tuple[ImageSet, ImageSet]:
     return images.subset(order[:cut]), images.subset(order[cut:])
 
 
-def answers(model: Model, images: ImageSet) -> Answers:
-    return model.active_site.answer(Predictor(model, device="cpu").embed(images))
+def answers(predictor: Predictor, model: Model, images: ImageSet) -> Answers:
+    """Return the answers of a model that shares the predictor's encoders."""
+    return model.active_site.answer(predictor.embed(images))
 
 
 def truth(model: Model, images: ImageSet) -> np.ndarray:
@@ -53,8 +55,10 @@ def truth(model: Model, images: ImageSet) -> np.ndarray:
     return np.where(known >= 0, known, -1 - np.arange(len(known)))[images.labels]
 
 
-def score(model: Model, images: ImageSet) -> float:
-    return 100 * balanced_accuracy(answers(model, images).labels.numpy(), truth(model, images))
+def score(predictor: Predictor, model: Model, images: ImageSet) -> float:
+    return 100 * balanced_accuracy(
+        answers(predictor, model, images).labels.numpy(), truth(model, images)
+    )
 
 
 def labelled(
@@ -79,9 +83,13 @@ def frames(size: int) -> ImageSet:
     return ImageSet.from_arrays(np.stack([0 * noise, 0 * noise + 255, noise]))
 
 
-def guarantees(model: Model, images: ImageSet) -> dict[str, Any]:
+def guarantees(predictor: Predictor, model: Model, images: ImageSet) -> dict[str, Any]:
     """Count the samples that give a rule, and those whose rule breaks its promise on all images."""
-    table, labels, results = answers(model, images).probabilities, truth(model, images), {}
+    table, labels, results = (
+        answers(predictor, model, images).probabilities,
+        truth(model, images),
+        {},
+    )
     common = int(np.bincount(labels[labels >= 0]).argmax())
     for name, (error, recall) in GUARANTEES.items():
         recalls, broken, coverage = (
@@ -116,6 +124,7 @@ def guarantees(model: Model, images: ImageSet) -> dict[str, Any]:
 
 def measure(pair: Direction, root: Path, runs: Path) -> dict[str, Any]:
     model = pair.model("default", root, runs)
+    predictor = Predictor(model, device="cpu")
     images, found = pair.field(root, model), defaultdict(list)
     others = [
         other.field(root, model).subset(slice(None, None, 20)) for other in PAIRS if other != pair
@@ -124,15 +133,15 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, Any]:
     strangers = load_images(unknown, model.decoding) if unknown.exists() else None
     for seed in SEEDS:
         pool, test = halves(images, seed)
-        found["start"].append(score(model, test))
+        found["start"].append(score(predictor, model, test))
         models = {}
         for way in ("random", "chosen"):
             for count, sheet in labelled(model, pool, seed, COUNTS, way == "random").items():
-                models[f"{count} {way}"] = updated_model(model, pool, sheet, "cpu")
+                models[f"{count} {way}"] = updated_model(predictor, pool, sheet)
         for name, updated in models.items():
-            found[name].append(score(updated, test))
+            found[name].append(score(predictor, updated, test))
         with_50 = models["50 chosen"]
-        own = answers(with_50, test).novelty.numpy()
+        own = answers(predictor, with_50, test).novelty.numpy()
         rejected = {
             "own": test,
             "frames": frames(model.decoding.size),
@@ -140,24 +149,26 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, Any]:
         }
         for name, part in rejected.items():
             found[f"rejected {name}"].append(
-                100 * float((answers(with_50, part).novelty > MAX_NOVELTY).float().mean())
+                100
+                * float((answers(predictor, with_50, part).novelty > MAX_NOVELTY).float().mean())
             )
         if strangers:
-            theirs = answers(with_50, strangers).novelty.numpy()
+            theirs = answers(predictor, with_50, strangers).novelty.numpy()
             found["auroc"].append(
                 100 * roc_auc_score(np.arange(len(own) + len(theirs)) >= len(own), [*own, *theirs])
             )
             pool, mixed = halves(concatenate([images, strangers]), seed)
             sheet = labelled(model, pool, seed, (50,), False)[50]
-            updated = updated_model(model, pool, sheet, "cpu")
-            found["all classes"].append(score(updated, mixed))
+            updated = updated_model(predictor, pool, sheet)
+            found["all classes"].append(score(predictor, updated, mixed))
     rounded = {key: [round(x, 1) for x in values] for key, values in found.items()}
     field = concatenate([test, strangers.subset(slice(None, None, 10))]) if strangers else test
-    return rounded | {"guarantees": guarantees(with_50, field)}
+    return rounded | {"guarantees": guarantees(predictor, with_50, field)}
 
 
 def main() -> None:
     given = parser(__doc__).parse_args()
+    logging.getLogger("anyshift.field.update").setLevel(logging.ERROR)  # the labels are always few
     for pair in PAIRS:
         if pair.dataset not in stored("labelling"):
             result = measure(pair, given.root.absolute(), given.runs)

@@ -4,16 +4,18 @@ One class is 95% of each field, and 50 images are chosen as the page of `label` 
 Labelling is simulated by revealing a data set's own labels. The target's other images are scored.
 """
 
+import logging
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
-from labelling import answers, labelled, truth
+from labelling import labelled, truth
 from real_pairs import PAIRS, Direction, parser, store, stored
 
 from anyshift.data import ImageSet, concatenate
 from anyshift.data.sampling import random_order
 from anyshift.field.update import updated_model
+from anyshift.model.predictor import Predictor
 
 SEEDS, LABELS, KNOWN_DEFECTS = range(20), 50, 10
 COMMON_SHARE, IN_FIELD = 0.95, 0.7  # of the field, and of the common class's images
@@ -44,6 +46,7 @@ def split(images: ImageSet, common: str, seed: int) -> list[ImageSet]:
 
 def measure(pair: Direction, root: Path, runs: Path) -> dict[str, list[float]]:
     model = pair.model("default", root, runs)
+    predictor = Predictor(model, device="cpu")
     images, found = pair.field(root, model), defaultdict(list)
     common = model.classes.index(COMMON[pair.dataset])
     for seed in SEEDS:
@@ -51,14 +54,14 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, list[float]]:
         sheet = labelled(model, field, seed, (LABELS,), random=False)[LABELS]
         models = {
             "start": model,
-            "labels": updated_model(model, field, sheet, "cpu"),
-            "known defects": updated_model(model, field, concatenate([sheet, known]), "cpu"),
-            "2%": updated_model(model, field, sheet, "cpu", max_false_alarms=0.02),
-            "10%": updated_model(model, field, sheet, "cpu", max_false_alarms=0.1),
+            "labels": updated_model(predictor, field, sheet),
+            "known defects": updated_model(predictor, field, concatenate([sheet, known])),
+            "2%": updated_model(predictor, field, sheet, max_false_alarms=0.02),
+            "10%": updated_model(predictor, field, sheet, max_false_alarms=0.1),
         }
-        good = truth(model, test) == common
+        features, good = predictor.embed(test), truth(model, test) == common
         for name, updated in models.items():
-            passed = answers(updated, test).labels.numpy() == common
+            passed = updated.active_site.answer(features).labels.numpy() == common
             found[f"{name} passed"].append(100 * passed[good].mean())
             found[f"{name} caught"].append(100 - 100 * passed[~good].mean())
         found["rare in the field"].append(np.sum(truth(model, field) != common))
@@ -68,6 +71,7 @@ def measure(pair: Direction, root: Path, runs: Path) -> dict[str, list[float]]:
 
 def main() -> None:
     given = parser(__doc__).parse_args()
+    logging.getLogger("anyshift.field.update").setLevel(logging.ERROR)  # the labels are always few
     for pair in [*PAIRS, ROADS]:
         if pair.dataset not in stored("rare"):
             result = measure(pair, given.root.absolute(), given.runs)

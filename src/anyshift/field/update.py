@@ -99,7 +99,7 @@ def update(
     require_readable(field)
     sheet = concatenate(read_sheet(source, model, names, strict) for source in sources)
     with folder.claim(overwrite) as claim:
-        model = updated_model(model, field, sheet, device, max_false_alarms)
+        model = updated_model(Predictor(model, device=device), field, sheet, max_false_alarms)
         model.save(claim.folder.path)
     log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
     return model
@@ -118,16 +118,11 @@ def rows_in_field(ids: Iterable[int], field: ImageSet) -> np.ndarray:
 
 
 def updated_model(
-    model: Model,
-    field: ImageSet,
-    sheet: ImageSet,
-    device: str,
-    max_false_alarms: float | None = None,
+    predictor: Predictor, field: ImageSet, sheet: ImageSet, max_false_alarms: float | None = None
 ) -> Model:
-    """Return the model with its site's head fitted to the labels in `sheet`."""
-    labelled, site = sheet.subset(sheet.labels >= 0), model.active_site
+    """Return the predictor's model, with its site's head fitted to the labels in `sheet`."""
+    model, site, labelled = predictor.model, predictor.site, sheet.subset(sheet.labels >= 0)
     classes, truth = _classes(labelled, model.classes)
-    predictor = Predictor(model, device=device)
     features, new = (predictor.embed(images) for images in (field, labelled))
     if not (features.isfinite().all() and new.isfinite().all()):
         raise NotFinite("The model's features are not finite, so it cannot be updated.")

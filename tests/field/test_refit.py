@@ -88,6 +88,15 @@ def test_images_collected_by_class_leave_the_shares_alone(field_labels):
     assert recalls(fit.head, draw(rng, [500, 500])).min() > 0.8
 
 
+@pytest.mark.parametrize("collected", [[0, 10, 10], [30, 10, 0], [30, 0, 0]])
+def test_labels_from_outside_alone_still_show_which_class_is_common(collected):
+    rng = np.random.default_rng(0)
+    field, labelled = draw(rng, [380, 10, 10], 4, shift=2), draw(rng, collected, 4, shift=2)
+    fit = space_of(field, 3, rng, distance=4).refit(labelled, np.full(sum(collected), -1), 3)
+    assert fit.point.counts[0] == pytest.approx(380, abs=20)
+    assert recalls(fit.head, draw(rng, [300] * 3, 4, shift=2)).min() > 0.8
+
+
 def test_swapped_classes_are_put_right_and_an_unlabelled_one_is_kept():
     rng, swap = np.random.default_rng(0), np.array([1, 0, 2])
     field, test = (draw(rng, [100] * 3, distance=8) for _ in range(2))

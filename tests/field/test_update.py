@@ -107,7 +107,7 @@ def write_line(folder, good, bad, seed):
 
 @pytest.fixture(scope="module")
 def line(tmp_path_factory):
-    return write_line(tmp_path_factory.mktemp("line") / "field", 380, 20, seed=0)
+    return write_line(tmp_path_factory.mktemp("line") / "field", 114, 6, seed=0)
 
 
 def label_file(file, images, header="path,label", row=lambda x: f"{x},{truth(x)}"):
@@ -151,8 +151,8 @@ def test_the_false_alarms_are_set_and_not_dropped_in_silence(
     flags = "--labels", file, "--out", out, "--max-false-alarms"
     assert command("update", tint_run, line, *flags, "20")[0] == 2
     assert "about 20% of 'c0' get another" in command("update", tint_run, line, *flags, "0.2")[1]
-    good = write_line(tmp_path / "good", 200, 0, seed=4)
-    assert 1 - accuracy(anyshift.predict(out, good)) == pytest.approx(0.2, abs=0.1)
+    good = sorted(line.glob("c0-*"))
+    assert 1 - accuracy(anyshift.predict(out, good)) == pytest.approx(0.2, abs=0.02)
     anyshift.update(out, line, labels=file, out=tmp_path / "later")
     assert "The last update had --max-false-alarms 0.2" in caplog.text
     anyshift.update(out, line, labels=file, out=tmp_path / "strict", max_false_alarms=0.001)

@@ -41,6 +41,7 @@ def fit_operating_point(
     unlabelled: np.ndarray,
     source_gap: float = 0.0,
     max_false_alarms: float | None = None,
+    presumed: np.ndarray | None = None,
 ) -> OperatingPoint:
     """Return the point at which classes count alike, or at which `max_false_alarms` are raised.
 
@@ -54,9 +55,11 @@ def fit_operating_point(
         By how much a class's score was higher on its own images than on others, at the source.
     max_false_alarms
         The share of the commonest class that may get another answer.
+    presumed
+        The classes that the unlabelled images are first taken for, where no label shows that.
     """
     classes, known = held_out.shape[1], np.eye(held_out.shape[1])[labels]
-    scale, bias = _fit_mixture(held_out, known, in_field, unlabelled, source_gap)
+    scale, bias = _fit_mixture(held_out, known, in_field, unlabelled, source_gap, presumed)
     factor, offset = _fit_correction(scale * held_out[in_field] + bias, known[in_field])
     scale, bias = factor * scale, factor * bias + offset
 
@@ -84,6 +87,7 @@ def _fit_mixture(
     in_field: np.ndarray,
     unlabelled: np.ndarray,
     source_gap: float,
+    presumed: np.ndarray | None,
 ) -> tuple[float, np.ndarray]:
     """Return the scale and bias of the field's posterior, under a mixture of round Gaussians.
 
@@ -91,6 +95,8 @@ def _fit_mixture(
     """
     scores, freedom = np.concatenate([held_out, unlabelled]), known.shape[1] - 1
     members = np.concatenate([known, np.zeros_like(unlabelled)])
+    if presumed is not None and len(presumed):
+        members[len(known) :, presumed] = 1 / len(presumed)
     in_field = np.concatenate([in_field, np.ones(len(unlabelled), bool)])
     variance = scores.var(0).sum() / freedom
     for _ in range(STEPS):

@@ -25,6 +25,7 @@ INTERCEPT = 3.0  # the constant feature, which is large so that the penalty hard
 BALANCE = 0.5  # a label's weight is its class's count to the power of -BALANCE
 # A candidate's weight is its error to the power of -EVIDENCE times the number of labels.
 EVIDENCE = 0.15
+CLEAR_DIFFERENCE = 0.5  # between two mean scores, in the field's standard deviations
 MOST_ROWS = 5000  # of the field, from which its centre and spread are measured
 
 
@@ -48,7 +49,7 @@ class FieldSpace:
     """
 
     def __init__(self, features: np.ndarray, head: Head, source: Examples | None = None) -> None:
-        sample = features[:: math.ceil(len(features) / MOST_ROWS)]
+        sample = self.sample = features[:: math.ceil(len(features) / MOST_ROWS)]
         self.features, self.centre = features, sample.mean(0)
         self.spread = math.sqrt(sample.var(0).sum()) or 1.0
         slopes = (head.weight - head.weight.mean(0)).numpy()
@@ -75,26 +76,27 @@ class FieldSpace:
         `field_rows` gives each label's row in the field, or -1 for an image from elsewhere, which
         says nothing about the field's class shares. The labels of a group are held out together.
         """
-        labels = labelled.labels
-        slopes, held_out, source_share = self._blend(
-            labelled, classes, np.arange(len(labels)) if groups is None else groups
-        )
+        labels, in_field = labelled.labels, field_rows >= 0
+        presumed = labels[:0] if in_field.any() else self._unlabelled_classes_in_field(labelled)
+        usual = next(x for x in (labels[in_field], presumed, labels) if len(x))
+        groups = np.arange(len(labels)) if groups is None else groups
+        slopes, held_out, source_share = self._blend(labelled, usual, classes, groups)
         weight = (slopes / self.spread).astype(np.float32)
         origin = weight @ self.centre
-        unlabelled = np.delete(self.features @ weight.T - origin, field_rows[field_rows >= 0], 0)
+        unlabelled = np.delete(self.features @ weight.T - origin, field_rows[in_field], 0)
         gap = self.source.gap(slopes) if self.source else 0.0
         point = fit_operating_point(
-            held_out, labels, field_rows >= 0, unlabelled, gap, max_false_alarms
+            held_out, labels, in_field, unlabelled, gap, max_false_alarms, presumed
         )
         parts = point.scale * weight, point.bias - point.scale * origin
         head = Head(*(torch.tensor(x, dtype=torch.float32) for x in parts))
         return Refit(head, point.scale * held_out + point.bias, source_share, point)
 
     def _blend(
-        self, labelled: Examples, classes: int, groups: np.ndarray
+        self, labelled: Examples, usual: np.ndarray, classes: int, groups: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray, float]:
         """Return the blend's slopes, its held-out scores, and the source's share in it."""
-        typical, count = self._typical_rows(labelled.labels), len(labelled.labels)
+        typical, count = self._typical_rows(labelled.labels, usual), len(labelled.labels)
         x = np.concatenate([self.scaled(labelled.features), typical.features])
         labels = np.concatenate([labelled.labels, typical.labels])
         groups = np.concatenate([groups, groups.max() + 1 + np.arange(len(typical.labels))])
@@ -113,17 +115,29 @@ class FieldSpace:
         share = float(votes @ uses_source)
         return np.tensordot(votes, slopes, 1), np.tensordot(votes, held_out, 1), share
 
-    def _typical_rows(self, labels: np.ndarray) -> Examples:
+    def _typical_rows(self, labels: np.ndarray, usual: np.ndarray) -> Examples:
         """Return a row for each old class without a label, so that no candidate forgets it.
 
-        It lies off the field's centre as the class lay off the labelled classes at the source.
+        It lies off the field's centre as the class lay off the `usual` ones at the source.
         """
         means = unit(self.old_slopes) / 2
         if self.source:
             means[self.source.present] = self.source.means[self.source.present]
-        counts = np.bincount(labels, minlength=len(means))[: len(means)]
-        absent = np.flatnonzero(counts == 0)
-        return Examples(means[absent] - counts @ means / len(labels), absent)
+        absent = np.setdiff1d(np.arange(len(means)), labels)
+        counts = np.bincount(usual, minlength=len(means))[: len(means)]
+        return Examples(means[absent] - counts @ means / len(usual), absent)
+
+    def _unlabelled_classes_in_field(self, labelled: Examples) -> np.ndarray:
+        """Return the classes that the old head sees more in the field than in any labelled class.
+
+        If only known defects are labelled, this is the class of the good parts.
+        """
+        field, scores = (
+            self.scaled(x) @ self.old_slopes.T for x in (self.sample, labelled.features)
+        )
+        means = [scores[labelled.labels == label].mean(0) for label in np.unique(labelled.labels)]
+        seen = np.flatnonzero(np.max(means, 0) < -CLEAR_DIFFERENCE * field.std(0))
+        return np.setdiff1d(seen, labelled.labels)
 
 
 class SourceMoments:

@@ -173,6 +173,11 @@ def updated_model(
         "caveat": CAVEAT.format(why=_bias(labelled, whole_groups)),
     }
     _warn(record, fit, site)
+    if (places < 0).all() and not counts.all():
+        log.warning(
+            "No labelled image is in the field, and some classes have no label, so the field's "
+            "classes are a guess. Label some of it with `anyshift label`, and add that file."
+        )
     return with_site(model, updated.with_history(updates=(*site.history.updates, record)))
 
 

@@ -1,4 +1,4 @@
-"""The results of experiments/adapting.py and labelling.py, on the seven real pairs."""
+"""The results of experiments/adapting.py, labelling.py and rare.py, on the seven real pairs."""
 
 import itertools
 from typing import Any
@@ -83,6 +83,30 @@ def label_curves() -> str:
         row(label, names, way) for label, names in groups.items() for way in ("chosen", "random")
     ]
     return table(["Pair", "Labels", "0", *map(str, counts)], rows, text=2)
+
+
+@shown
+def rare_classes() -> str:
+    columns = {
+        "start": "No labels",
+        "labels": "50 labels",
+        "known defects": "And 10 known defects",
+        "2%": "False alarms at 2%",
+        "10%": "At 10%",
+    }
+    found = stored("rare")
+
+    def row(label: str, names: list[str]) -> list[str]:
+        def mean(key: str) -> str:
+            return f"{np.mean([found[name][key] for name in names]):.1f}"
+
+        shares = (f"{mean(f'{key} passed')} / {mean(f'{key} caught')}" for key in columns)
+        return [label, f"{mean('rare labelled')} of {mean('rare in the field')}", *shares]
+
+    labels = {name: label.partition(",")[0] for name, (_, label) in PAIRS.items()}
+    labels["roads"] = "Roads"
+    rows = [*(row(label, [name]) for name, label in labels.items()), row("**Mean**", [*labels])]
+    return table(["Pair", "Rare images found", *columns.values()], rows)
 
 
 @shown

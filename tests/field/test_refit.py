@@ -97,6 +97,17 @@ def test_labels_from_outside_alone_still_show_which_class_is_common(collected):
     assert recalls(fit.head, draw(rng, [300] * 3, 4, shift=2)).min() > 0.8
 
 
+def test_two_labels_of_one_glaring_defect_do_not_hide_the_kinds_of_the_source():
+    found = []
+    for rng in map(np.random.default_rng, SEEDS):
+        field = draw(rng, [190, 6])
+        good, bad = (np.flatnonzero(field.labels == c) for c in (0, 1))
+        field.features[bad[:4], -1] += 30
+        fit = refit(space_of(field, 2, rng), field, np.r_[good[:48], bad[:2]], 2)
+        found.append(recalls(fit.head, draw(rng, [500, 500])))
+    assert np.mean(found, 0).min() > 0.7
+
+
 def test_swapped_classes_are_put_right_and_an_unlabelled_one_is_kept():
     rng, swap = np.random.default_rng(0), np.array([1, 0, 2])
     field, test = (draw(rng, [100] * 3, distance=8) for _ in range(2))

@@ -17,6 +17,7 @@ from scipy.special import log_softmax, ndtri, softmax
 SEPARATION, SOURCE_GAP_SHARE, GUESS_WEIGHT = 2.5, 0.5, 4.0
 LEAST_SEPARATION = 0.3  # in standard deviations, so that scores are never reversed
 CORRECTION_PENALTY = 6.0  # on the logistic regression's departure from the mixture
+RARE = 4  # a class is rare if the commonest has this many times its images
 STEPS = 20  # of expectation maximisation
 
 
@@ -67,13 +68,19 @@ def fit_operating_point(
     members = np.concatenate([known[in_field], softmax(scale * unlabelled + bias, 1)])
     shares = _shares(members)
     bias, common = bias - np.log(shares), int(shares.argmax())
+    weights, counts = members[:, common], known.sum(0)
+    # A few labels may all show one glaring kind of defect, so the source's kinds are kept too.
+    for rare in np.flatnonzero((RARE * shares < shares[common]) & (counts > 0) & (source_gap > 0)):
+        values = scores[:, rare] - scores[:, common]
+        threshold = _source_threshold(values, weights, source_gap, counts[rare])
+        bias[rare] = max(bias[rare], bias[common] - scale * threshold)
     # Once one class is most of the field, its errors come to count as much as all others' together.
     weight = max(1 / classes, shares[common] - 0.5)
     bias[common] += np.log(weight / (1 - weight) * (classes - 1))
 
     logits = scale * scores + bias
     margins = np.delete(logits, common, 1).max(1) - logits[:, common]
-    weights, shift = members[:, common], 0.0
+    shift = 0.0
     if max_false_alarms is not None:
         shift = _threshold(margins, weights, max_false_alarms)
         bias[common] += shift
@@ -129,6 +136,25 @@ def _fit_correction(logits: np.ndarray, known: np.ndarray) -> tuple[float, np.nd
     return float(np.exp(values[0])), values[1:]
 
 
+def _source_threshold(
+    values: np.ndarray, weights: np.ndarray, source_gap: float, labels: float
+) -> float:
+    """Return the threshold that a rare class would get if only the source's kinds of it counted.
+
+    `values` are its lead over the common class, whose images `weights` picks out. The share of the
+    class that is like the source's, and unlike its labelled images, falls with their number.
+    """
+    mean, variance = _moments(values, weights)
+    gap, share = 2 * SOURCE_GAP_SHARE * source_gap, GUESS_WEIGHT / (GUESS_WEIGHT + labels)
+    return mean + max(gap / 2 - variance / gap * np.log(share), SEPARATION * variance**0.5 / 2)
+
+
+def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:
+    """Return the weighted mean and variance."""
+    mean = np.average(values, weights=weights)
+    return float(mean), float(np.average((values - mean) ** 2, weights=weights))
+
+
 def _shares(members: np.ndarray) -> np.ndarray:
     counts = members.sum(0) + 0.5  # Jeffreys's prior
     return counts / counts.sum()
@@ -145,6 +171,5 @@ def _threshold(margins: np.ndarray, weights: np.ndarray, share: float) -> float:
         np.cumsum(weights[order]) + (1 - weights[order]) / 2,
         max(share, 1 / (count + 1)),
     )
-    deviations = margins - np.average(margins, weights=weights)
-    beyond = np.sqrt(np.average(deviations**2, weights=weights)) * (ndtri(reached) - ndtri(share))
+    beyond = np.sqrt(_moments(margins, weights)[1]) * (ndtri(reached) - ndtri(share))
     return float(np.interp(reached * (count + 1), ranks, margins[order]) + beyond)

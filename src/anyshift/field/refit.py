@@ -9,6 +9,7 @@ That fixes the slopes. `operating_point` then sets the scale and the bias.
 import itertools
 import math
 from dataclasses import dataclass
+from statistics import harmonic_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ SOURCE_WEIGHT = 100  # the source's rows together count as this many labels, at 
 PENALTIES = (0.3, 3.0)
 INTERCEPT = 3.0  # the constant feature, which is large so that the penalty hardly restrains it
 BALANCE = 0.5  # a label's weight is its class's count to the power of -BALANCE
-# A candidate's weight is its error to the power of -EVIDENCE times the number of labels.
+# A candidate's weight is its error to the power of -EVIDENCE times the effective number of labels.
 EVIDENCE = 0.15
 CLEAR_DIFFERENCE = 0.5  # between two mean scores, in the field's standard deviations
 MOST_ROWS = 5000  # of the field, from which its centre and spread are measured
@@ -111,7 +112,10 @@ class FieldSpace:
                 held_out.append(scores[:count])
                 uses_source.append(source is not None or start is old)
         errors = [_unexplained(scores, labelled.labels) for scores in held_out]
-        votes = softmax(-EVIDENCE * count * np.log(errors))
+        # Classes count alike in the errors, so the rarest ones limit how small an error can be shown.
+        sizes = np.unique(labelled.labels, return_counts=True)[1]
+        effective = len(sizes) * harmonic_mean(sizes.tolist())
+        votes = softmax(-EVIDENCE * effective * np.log(np.add(errors, 1 / effective)))
         share = float(votes @ uses_source)
         return np.tensordot(votes, slopes, 1), np.tensordot(votes, held_out, 1), share
 

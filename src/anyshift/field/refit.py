@@ -112,7 +112,7 @@ class FieldSpace:
                 held_out.append(scores[:count])
                 uses_source.append(source is not None or start is old)
         errors = [_unexplained(scores, labelled.labels) for scores in held_out]
-        # Classes count alike in the errors, so the rarest ones limit how small an error can be shown.
+        # Classes count alike in the errors, so the rarest ones limit what an error can show.
         sizes = np.unique(labelled.labels, return_counts=True)[1]
         effective = len(sizes) * harmonic_mean(sizes.tolist())
         votes = softmax(-EVIDENCE * effective * np.log(np.add(errors, 1 / effective)))

@@ -17,7 +17,7 @@ from anyshift.data.sampling import random_order
 from anyshift.field.update import updated_model
 from anyshift.model.predictor import Predictor
 
-SEEDS, LABELS, KNOWN_DEFECTS = range(16), 50, 10
+SEEDS, LABELS, KNOWN_DEFECTS = range(40), 50, 10
 COMMON_SHARE, IN_FIELD = 0.95, 0.7  # of the field, and of the common class's images
 ROADS = Direction("roads", "rio_grande", "federal_district")
 COMMON = {

@@ -118,6 +118,15 @@ def test_swapped_classes_are_put_right_and_an_unlabelled_one_is_kept():
     assert recalls(fit.head, test).min() > 0.9
 
 
+def test_small_new_classes_take_nothing_from_the_old_ones():
+    found = []
+    for rng in map(np.random.default_rng, SEEDS):
+        field, test = draw(rng, [120, 100, 25, 25, 25], 8), draw(rng, [100] * 5, 8)
+        fit = refit(space_of(field, 2, rng, distance=8), field, np.arange(60), 5)
+        found.append(recalls(fit.head, test))
+    assert np.min(found, 0)[:2].min() > 0.95 and np.mean(found) > 0.95
+
+
 def test_more_classes_than_labels_lose_little():
     rng = np.random.default_rng(0)
     field, test = (draw(rng, [20] * 50, distance=6) for _ in range(2))
@@ -140,7 +149,7 @@ def test_labels_chosen_for_their_scores_still_give_the_threshold_between_the_cla
     values = 3 * labels + rng.normal(size=4000)
     scores, asked = np.c_[-values, values], np.abs(values - 2.5).argsort()[:100]
     point = fit_operating_point(
-        scores[asked], labels[asked], np.ones(100, bool), np.delete(scores, asked, 0)
+        scores[asked], labels[asked], np.ones(100, bool), np.delete(scores, asked, 0), np.zeros(2)
     )
     assert (point.bias[0] - point.bias[1]) / (2 * point.scale) == pytest.approx(1.5, abs=0.2)
     assert point.false_alarms == pytest.approx(ndtr(-1.5), abs=0.025)

@@ -15,7 +15,6 @@ import torch
 from scipy.special import log_softmax
 
 from anyshift.data.sampling import random_order
-from anyshift.field.operating_point import RARE
 from anyshift.field.refit import Examples, FieldSpace
 from anyshift.heads.neighbours import nearest, unit
 
@@ -23,6 +22,7 @@ FIRST_ROUND, ROUND = 20, 5  # images that the page asks for, before it chooses a
 FEWEST_LABELS = 10  # with fewer, the head's doubts mean little
 FOCUS = 0.1  # an image's weight falls by a factor of e with each such share of the ranking
 NOVELTY_WEIGHT = 0.3  # against 1 for doubt
+RARE = 4  # a class is rare if the commonest has this many times its labels
 HUNTING_SHARE = 0.6  # of a round; the rest can find a rare class that the head does not recognise
 POOL = 2000  # images that are compared with each other at once, which bounds time and memory
 TWIN_COSINE = 0.98  # an image this near to one that is listed comes last

@@ -17,7 +17,7 @@ from scipy.special import log_softmax, ndtri, softmax
 SEPARATION, SOURCE_GAP_SHARE, GUESS_WEIGHT = 2.5, 0.5, 4.0
 LEAST_SEPARATION = 0.3  # in standard deviations, so that scores are never reversed
 CORRECTION_PENALTY = 6.0  # on the logistic regression's departure from the mixture
-RARE = 4  # a class is rare if the commonest has this many times its images
+DOMINANT = 0.8  # once one class has this share of the field, the others are rare
 STEPS = 20  # of expectation maximisation
 
 
@@ -40,7 +40,7 @@ def fit_operating_point(
     labels: np.ndarray,
     in_field: np.ndarray,
     unlabelled: np.ndarray,
-    source_gap: float = 0.0,
+    source_gaps: np.ndarray,
     max_false_alarms: float | None = None,
     presumed: np.ndarray | None = None,
 ) -> OperatingPoint:
@@ -52,15 +52,15 @@ def fit_operating_point(
         The labelled images' held-out scores, their classes, and whether each is part of the field.
     unlabelled
         The scores of the rest of the field. Each row of scores sums to 0.
-    source_gap
-        By how much a class's score was higher on its own images than on others, at the source.
+    source_gaps
+        By how much a class's score was higher on its own source rows than on others, or else 0.
     max_false_alarms
         The share of the commonest class that may get another answer.
     presumed
         The classes that the unlabelled images are first taken for, where no label shows that.
     """
     classes, known = held_out.shape[1], np.eye(held_out.shape[1])[labels]
-    scale, bias = _fit_mixture(held_out, known, in_field, unlabelled, source_gap, presumed)
+    scale, bias = _fit_mixture(held_out, known, in_field, unlabelled, source_gaps.max(), presumed)
     factor, offset = _fit_correction(scale * held_out[in_field] + bias, known[in_field])
     scale, bias = factor * scale, factor * bias + offset
 
@@ -70,9 +70,11 @@ def fit_operating_point(
     bias, common = bias - np.log(shares), int(shares.argmax())
     weights, counts = members[:, common], known.sum(0)
     # A few labels may all show one glaring kind of defect, so the source's kinds are kept too.
-    for rare in np.flatnonzero((RARE * shares < shares[common]) & (counts > 0) & (source_gap > 0)):
+    for rare in np.flatnonzero((counts > 0) & (source_gaps > 0)):
+        if rare == common or shares[common] < DOMINANT:
+            continue
         values = scores[:, rare] - scores[:, common]
-        threshold = _source_threshold(values, weights, source_gap, counts[rare])
+        threshold = _source_threshold(values, weights, source_gaps[rare], counts[rare])
         bias[rare] = max(bias[rare], bias[common] - scale * threshold)
     # Once one class is most of the field, its errors come to count as much as all others' together.
     weight = max(1 / classes, shares[common] - 0.5)

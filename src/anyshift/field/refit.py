@@ -85,9 +85,9 @@ class FieldSpace:
         weight = (slopes / self.spread).astype(np.float32)
         origin = weight @ self.centre
         unlabelled = np.delete(self.features @ weight.T - origin, field_rows[in_field], 0)
-        gap = self.source.gap(slopes) if self.source else 0.0
+        gaps = self.source.gaps(slopes) if self.source else np.zeros(classes)
         point = fit_operating_point(
-            held_out, labels, in_field, unlabelled, gap, max_false_alarms, presumed
+            held_out, labels, in_field, unlabelled, gaps, max_false_alarms, presumed
         )
         parts = point.scale * weight, point.bias - point.scale * origin
         head = Head(*(torch.tensor(x, dtype=torch.float32) for x in parts))
@@ -103,6 +103,9 @@ class FieldSpace:
         groups = np.concatenate([groups, groups.max() + 1 + np.arange(len(typical.labels))])
         weights = np.bincount(labels)[labels] ** -BALANCE
         old = np.pad(self.old_slopes, ((0, classes - len(self.old_slopes)), (0, 0)))
+        old *= math.sqrt(
+            len(self.old_slopes) / classes
+        )  # new classes take their part of the spread
         slopes, held_out, uses_source = [], [], []
         for source, penalty in itertools.product(dict.fromkeys([None, self.source]), PENALTIES):
             ridge = JointRidge(x, weights / weights.mean(), penalty, source)
@@ -159,9 +162,10 @@ class SourceMoments:
         self.variances = variances[kept]
         self.axes = (vectors[:, kept] / np.sqrt(self.variances)).T @ x
 
-    def gap(self, slopes: np.ndarray) -> float:
-        """Return by how much a class's score is higher on its own rows than on the others'."""
-        return float((slopes[: len(self.means)] * self.means).sum() / (self.present.sum() - 1))
+    def gaps(self, slopes: np.ndarray) -> np.ndarray:
+        """Return the mean lead of a class's score on its own rows, for each class that has some."""
+        gap = (slopes[: len(self.means)] * self.means).sum() / (self.present.sum() - 1)
+        return np.pad(gap * self.present, (0, len(slopes) - len(self.means)))
 
     def residual_moment(self, slopes: np.ndarray) -> np.ndarray:
         """Return the covariance of the features with what `slopes` leave of the one-hot labels."""

@@ -99,7 +99,10 @@ def test_the_demo_mends_a_model_and_compares_the_methods(command, monkeypatch, t
     monkeypatch.setattr(comparison, "digits", lambda seed: [x[:150] for x in digits(seed)])
     monkeypatch.setattr(comparison, "TRAINING_IMAGES", 100)
     code, output, _ = command("demo", "--out", tmp_path)
-    table, tour = output.split("Mending a model")
+    table, line, tour = re.split("A rare defect|Mending a model", output)
+    missed, rejected, still_missed, still_rejected = map(int, re.findall(r"(\d+) of \d", line))
+    assert "scores 95%" in line and int(re.search(r"(\d+) were scratched", line)[1]) > 5
+    assert still_missed / 30 + still_rejected / 570 < min(missed / 30 + rejected / 570, 0.3)
     source, before, expected, *_, after = map(int, re.findall(r"(\d+)%", tour))
     assert max(before, expected) + 15 < min(source, after)
     assert (tmp_path / "report.html").is_file() and command("demo", "--out", tmp_path)[0] == 2

@@ -8,6 +8,7 @@ from anyshift.cli import options
 from anyshift.cli.output import echo, percent, print_json, print_table
 
 if TYPE_CHECKING:
+    from anyshift.demos.line import Line
     from anyshift.demos.tour import Tour
 
 
@@ -22,13 +23,15 @@ def demo(
 ) -> None:
     """Watch a model fail under a shift and a few labels mend it. It needs no download."""
     import anyshift
-    from anyshift.demos import take_tour
+    from anyshift.demos import inspect_line, take_tour
 
     if json:
         print_json(anyshift.demo(out=out, seed=seed, device=device))
         return
-    tour = take_tour(out or tempfile.mkdtemp(prefix="anyshift-demo-"), seed, device)
+    folder = (out or Path(tempfile.mkdtemp(prefix="anyshift-demo-"))).expanduser()
+    tour, line = take_tour(folder, seed, device), inspect_line(folder / "line", seed, device)
     _print_methods(anyshift.demo(seed=seed, device=device))
+    _print_line(line)
     _print_tour(tour)
 
 
@@ -38,6 +41,23 @@ def _print_methods(rows: list[dict[str, Any]]) -> None:
     echo("\nPlain training (erm) and two published methods, on handwritten digits:\n")
     print_table(["method", "adapter", *shifts], cells, text_columns=2)
     echo("\nThis is one seed of a very small network, so it ranks no method.")
+
+
+def _print_line(line: "Line") -> None:
+    from anyshift.demos.line import GOOD, SCRATCHED
+    from anyshift.demos.tour import LABELS
+
+    echo(
+        "\nA rare defect, on generated plates from another camera:\n",
+        f"Always answering '{GOOD}' scores {line.before.constant_accuracy:.0%} there, so count "
+        "misses and false alarms instead.",
+        f"Of the {LABELS} plates that `label` chose, {line.found} were scratched.\n",
+    )
+    rows = []
+    for name, report in {"as trained": line.before, "updated": line.after}.items():
+        recalls = (report.recall[SCRATCHED], report.recall[GOOD])
+        rows.append([name, *(f"{x.images - x.found} of {x.images}" for x in recalls)])
+    print_table(["model", "scratches missed", "good plates rejected"], rows)
 
 
 def _print_tour(tour: "Tour") -> None:

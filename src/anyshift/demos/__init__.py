@@ -1,9 +1,11 @@
 """`anyshift demo`, which needs no download."""
 
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from anyshift.demos.comparison import compare_methods
+from anyshift.demos.line import inspect_line
 from anyshift.demos.tour import take_tour
 
 
@@ -16,7 +18,8 @@ def demo(
     ----------
     out
         A new or empty folder. If one is given, a model is also trained there, fails under a shift,
-        and is mended with a few labels. The images, the models and a report stay in the folder.
+        and is mended with a few labels. So is a second one, for a rare defect, in `line` within it.
+        The images, the models and a report stay in the folder.
     seed
         The seed of the data and of training.
     device
@@ -34,4 +37,5 @@ def demo(
     """
     if out is not None:
         take_tour(out, seed, device)
+        inspect_line(Path(out).expanduser() / "line", seed, device)
     return compare_methods(seed, device)

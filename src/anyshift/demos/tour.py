@@ -1,5 +1,6 @@
 """The path from a folder to a mended model, on digits that a second camera sees at an angle."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from anyshift.evaluation.evaluate import evaluate
 from anyshift.field.estimate import Estimate, estimate
 from anyshift.field.update import update
 from anyshift.labelling.label import label
+from anyshift.model.model import Model
 from anyshift.report import write_report
 from anyshift.training.train import train
 
@@ -51,16 +53,31 @@ def take_tour(out: str | PathLike[str], seed: int, device: str) -> Tour:
     expected = estimate(model, field, seed=seed, device=device)
 
     labels = folder / "small-labels.csv"
-    chosen = label(model, field, labels=labels, count=LABELS, page=False, seed=seed, device=device)
-    # This simulates a person, by revealing the data set's own labels.
-    names = [Path(path).name for path in chosen]
-    rows = ([f"{field.name}/{name}", truth[name], "chosen"] for name in names)
-    write_csv(labels, ["path", "label", "sampling"], rows)
+    label_from(truth, model, field, labels, [LABELS], seed, device)
     mended = update(model, field, labels=labels, out=folder / "small-updated", device=device)
 
     before, after = (evaluate(x, test, device=device).accuracy for x in (model, mended))
     report = write_report(folder / "small-updated", folder / "report.html", test, device=device)
     return Tour(model.info["validation"]["accuracy"], expected, before, after, report)
+
+
+def label_from(
+    truth: Mapping[str, str],
+    model: Model,
+    field: Path,
+    labels: Path,
+    rounds: Sequence[int],
+    seed: int,
+    device: str,
+) -> list[str]:
+    """Simulate a person, by revealing the labels of the chosen files. Return those labels."""
+    names: list[str] = []
+    for count in rounds:
+        new = label(model, field, labels=labels, count=count, page=False, seed=seed, device=device)
+        names += [Path(path).name for path in new]
+        rows = ([f"{field.name}/{name}", truth[name], "chosen"] for name in names)
+        write_csv(labels, ["path", "label", "sampling"], rows)
+    return [truth[name] for name in names]
 
 
 def _write_images(folder: Path, seed: int) -> dict[str, str]:

@@ -127,6 +127,14 @@ def test_small_new_classes_take_nothing_from_the_old_ones():
     assert np.min(found, 0)[:2].min() > 0.95 and np.mean(found) > 0.95
 
 
+def test_a_few_labels_of_distant_classes_buy_no_certainty():
+    rng = np.random.default_rng(0)
+    field = draw(rng, [100, 100], distance=20)
+    fit = refit(space_of(field, 2, rng, distance=20), field, np.arange(48), 2)
+    confidence = fit.head(torch.from_numpy(field.features)).softmax(1).amax(1)
+    assert confidence.median() == pytest.approx(49 / 50, abs=0.005) and confidence.max() < 1
+
+
 def test_more_classes_than_labels_lose_little():
     rng = np.random.default_rng(0)
     field, test = (draw(rng, [20] * 50, distance=6) for _ in range(2))

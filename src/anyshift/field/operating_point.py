@@ -87,7 +87,8 @@ def fit_operating_point(
         shift = _threshold(margins, weights, max_false_alarms)
         bias[common] += shift
     false_alarms = float(np.average(margins > shift, weights=weights))
-    return OperatingPoint(scale, bias, members.sum(0), false_alarms)
+    temperature = _temperature(scale * scores + bias, len(labels))
+    return OperatingPoint(scale / temperature, bias / temperature, members.sum(0), false_alarms)
 
 
 def _fit_mixture(
@@ -149,6 +150,15 @@ def _source_threshold(
     mean, variance = _moments(values, weights)
     gap, share = 2 * SOURCE_GAP_SHARE * source_gap, GUESS_WEIGHT / (GUESS_WEIGHT + labels)
     return mean + max(gap / 2 - variance / gap * np.log(share), SEPARATION * variance**0.5 / 2)
+
+
+def _temperature(logits: np.ndarray, labels: int) -> float:
+    """Return the least temperature, from 1, at which the median image's odds are `labels` + 1.
+
+    So few labels prove no more (Platt, 1999), and probabilities that round to 1 rank no images.
+    """
+    second, first = np.partition(logits, -2, axis=1)[:, -2:].T
+    return max(1.0, float(np.median(first - second) / np.log((labels + 1) * (logits.shape[1] - 1))))
 
 
 def _moments(values: np.ndarray, weights: np.ndarray) -> tuple[float, float]:

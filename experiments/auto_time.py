@@ -24,8 +24,8 @@ from anyshift.data import Decoding
 from anyshift.encoders.architectures.probe import Probe
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.field.choose import Chooser
-from anyshift.field.refit import FieldSpace
-from anyshift.field.update import source_head
+from anyshift.field.refit import Examples
+from anyshift.field.update import field_space
 from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 
@@ -73,7 +73,7 @@ def field_work(root: Path, runs: Path) -> dict[str, float]:
     """Time `label` and `update` on 1,000 cached images, and their arithmetic on many more."""
     direction = next(x for x in DIRECTIONS if x.target == "barcelona")
     model, field = direction.model("default", root, runs), root / "blood" / "barcelona"
-    features, head = model.embed(field), source_head(model.active_site)
+    features, site = model.embed(field), model.active_site
     with tempfile.TemporaryDirectory() as folder:
         labels = Path(folder, "labels.csv")
         given = runs / f"default-{direction.name}", field, "--labels", labels
@@ -84,12 +84,15 @@ def field_work(root: Path, runs: Path) -> dict[str, float]:
     for count in (10_000, 100_000):
         z = np.tile(features, (count // len(features), 1))
         z += 0.01 * np.random.default_rng(0).standard_normal(z.shape, np.float32)
-        known = z[::20][:50], np.arange(50) % len(head), len(head)
+        rows = np.arange(50) * 20
+        known = Examples(z[rows], rows // 20 % len(site.classes)), rows, len(site.classes)
         found[f"choose {count}"] = seconds(
-            lambda z=z, known=known: Chooser(z, head, 0).choose(10, *known, np.ones(len(z), bool))
+            lambda z=z, known=known: Chooser(field_space(site, z), 0).choose(
+                10, *known, np.ones(len(z), bool)
+            )
         )
         found[f"refit {count}"] = seconds(
-            lambda z=z, known=known: FieldSpace(z, head).refit(*known)
+            lambda z=z, known=known: field_space(site, z).refit(*known)
         )
     return found
 

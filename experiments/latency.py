@@ -1,7 +1,7 @@
 """What anyshift adds to a model's own time: `python experiments/latency.py RUN DATA_ROOT`.
 
-RUN is the default model, from `anyshift train DATA_ROOT/pacs/photo --out RUN`. Run this on an idle
-machine. Rivals take turns, each gets its median time, and no single image is ever in a cache.
+RUN is the default model, from `anyshift train DATA_ROOT/blood/barcelona --out RUN`. Run this on an
+idle machine. Rivals take turns, each gets its median time, and no single image is ever in a cache.
 """
 
 import argparse
@@ -24,7 +24,7 @@ from anyshift.data import decode
 from anyshift.encoders.embed import Embedder
 from anyshift.studies.provenance import provenance
 
-ROUNDS = 36
+ROUNDS = 24
 CACHED_IMAGES = 300
 
 
@@ -49,7 +49,10 @@ def one_image(run: Path, files: list[Path]) -> dict[str, float]:
                     "request": partial(post, "/predict"),
                     "stream": partial(post, "/predict?stream=camera"),
                 }
-                return in_turns(rivals, ROUNDS)
+                # The first call after another process's turn is slower, so it is not the one timed.
+                turns = {f"{name}{x}": work for name, work in rivals.items() for x in ("?", "")}
+                seconds = in_turns(turns, ROUNDS)
+                return {name: seconds[name] for name in rivals}
         finally:
             server.terminate()
 

@@ -47,7 +47,7 @@ def test_commands_take_a_map_and_lead_with_the_accuracy_over_all_images(
     assert "--map OLD=NEW" in command("evaluate", stripes_run, data)[2]
     flags = ["--map", "x=across", "--map", "y=down"]
     result = json.loads(command("evaluate", stripes_run, data, *flags, "--json")[1])
-    assert result["overall_accuracy"] == pytest.approx(result["accuracy"] * 2 / 3)
+    assert result["accuracy"] == pytest.approx(result["known_class_accuracy"] * 2 / 3)
     assert "on known classes" in command("evaluate", stripes_run, data, *flags)[1]
     page = tmp_path / "report.html"
     assert command("report", stripes_run, "--data", data, "--out", page, *flags)[0] == 0

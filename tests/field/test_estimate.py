@@ -234,9 +234,9 @@ def test_an_older_model_needs_its_source_or_labels(stripes_run, stripes_folder, 
 
 def test_an_adapted_site_is_estimated_as_its_adapter_is(run, tmp_path):
     images = stripes(60, seed=4)
-    adapted = anyshift.adapt(run, images, out=tmp_path / "new", shares="even")
+    adapted = anyshift.adapt(run, images, out=tmp_path / "new", adapt="ttbn")
     built_in = anyshift.estimate(adapted, images)
-    named = anyshift.estimate(run, images, adapt="auto", shares="even")
+    named = anyshift.estimate(run, images, adapt="ttbn")
     assert built_in.shift == pytest.approx(named.shift)
     assert built_in.accuracy == pytest.approx(named.accuracy, abs=0.05)
     assert (built_in.source_accuracy, named.source_accuracy) == (None, 1)

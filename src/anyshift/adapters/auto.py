@@ -216,8 +216,9 @@ class Auto(Adapter):
 
 
 def _per_class(shares: tuple[float, ...] | None, classes: int, name: str) -> Tensor:
-    if shares is None:
-        return torch.full((classes,), 1 / classes, dtype=torch.float64)
-    if len(shares) != classes:
+    """Return shares in float64, which stay on the CPU because some devices lack that type."""
+    if shares is not None and len(shares) != classes:
         raise UserError(f"auto.{name} has {len(shares)} values, for a model of {classes} classes.")
-    return torch.tensor(shares, dtype=torch.float64) / sum(shares)
+    values = torch.ones(classes) if shares is None else torch.tensor(shares)
+    values = values.cpu().double()
+    return values / values.sum()

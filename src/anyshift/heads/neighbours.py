@@ -4,6 +4,7 @@ Unlike a distance between means, this finds no shift when a camera merely sees o
 """
 
 import numpy as np
+import torch
 
 FAMILIAR = 0.95  # the share of the source's own images that count as familiar
 CHUNK = 4096  # rows compared at once
@@ -21,7 +22,10 @@ class SourceNeighbours:
 
     def distances(self, features: np.ndarray) -> np.ndarray:
         """Return each row's cosine distance to the nearest source image."""
-        return (1 - nearest(unit(features), self._source)[1]).clip(0)
+        # In torch, because numpy's threads would spin on, and slow a server's next forward pass.
+        source = torch.from_numpy(self._source)
+        rows = torch.from_numpy(unit(features)).to(source).split(CHUNK)
+        return (1 - torch.cat([(part @ source.T).amax(1) for part in rows])).clamp_min(0).numpy()
 
     def ranks(self, distances: np.ndarray) -> np.ndarray:
         """Return, for each image, the share of the source's own distances that it exceeds."""

@@ -111,10 +111,11 @@ class Streams:
         key, predictor = (served.name, name), served.predictor
         dropped = None if key in self._streams else self._room()
         before = self._streams.get(key, Stream())
-        predictor.resume(before.state)
-        answers = served.answer(pixels, adapt=True).require_finite()
+        if adapts := self.adapter != NO_ADAPTER:
+            predictor.resume(before.state)
+        answers = served.answer(pixels, adapt=adapts).require_finite()
         after = Stream(
-            predictor.learnt(),
+            predictor.learnt() if adapts else {},
             np.concatenate([before.readings, served.monitor.read(answers)])[-WINDOW:],
             before.images + len(pixels),
             predictor.adapter.decision(),

@@ -57,13 +57,6 @@ def test_frozen_keeps_the_callers_hooks_and_momentum_alone(classifier, batches):
     assert all(norm.momentum == 0.1 and not norm.training for norm in norms)
 
 
-def test_a_state_without_pooled_statistics_loads(classifier, batches):
-    first, second = (create_adapter("tent", classifier) for _ in range(2))
-    first.predict(batches[0])
-    second.load_state_dict({k: v for k, v in first.state_dict().items() if "pooled" not in k})
-    assert second.predict(batches[1]).equal(first.predict(batches[1]))
-
-
 def test_statistics_for_each_image_cannot_be_frozen(classifier):
     with pytest.raises(UserError, match="unmix-tns learns does not fit"):
         create_adapter("unmix-tns", classifier).frozen()

@@ -10,7 +10,6 @@ from anyshift.data import (
     Manifest,
     all_group_ids,
     fold_numbers,
-    group_ids,
     inspect,
     load_images,
     related_units,
@@ -22,6 +21,12 @@ from tests.data.pictures import SMALL, encoded, picture, stack, warnings, write
 
 HASH, UUID = "0123456789abcdef" * 2, "0a1b2c3d-0a1b-4c3d-8a1b-0a1b2c3d4e5f"
 PATIENTS = [f"p{row // 3}" for row in range(30)]
+
+
+def group_ids(images):
+    """Each image's first id, or 0 if it is in no group."""
+    ids = all_group_ids(images)
+    return ids[np.arange(len(ids)), (ids != 0).argmax(1)]
 
 
 def table(root, **columns):

@@ -1,1 +1,1 @@
-"""The planner behind `--method auto`, and distillation. Both sit above the training loop."""
+"""The default method, `auto`, and distillation. Both sit above the training loop."""

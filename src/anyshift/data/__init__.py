@@ -4,7 +4,7 @@ from anyshift.data.archives import extract_archive
 from anyshift.data.audit import Inspection, inspect
 from anyshift.data.cache import clear_cache, list_cache
 from anyshift.data.decoding import Decoding, UnreadableImage, decode
-from anyshift.data.groups import all_group_ids, group_ids
+from anyshift.data.groups import all_group_ids
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
 from anyshift.data.loading import load_images, require_readable
 from anyshift.data.manifest import Manifest
@@ -27,7 +27,6 @@ __all__ = [
     "derive",
     "extract_archive",
     "fold_numbers",
-    "group_ids",
     "inspect",
     "list_cache",
     "load_images",

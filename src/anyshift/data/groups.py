@@ -197,15 +197,6 @@ def all_group_ids(images: ImageSet) -> np.ndarray:
     return np.array([[number(key) if key else 0 for key in keys] for keys in relations], np.int64).T
 
 
-def group_ids(images: ImageSet) -> np.ndarray:
-    """Return the first of each image's `all_group_ids`, or 0 if it is in no group.
-
-    A clip or a photo comes first, then a folder, then `group`, then the guessed columns.
-    """
-    ids = all_group_ids(images)
-    return ids[np.arange(len(ids)), (ids != 0).argmax(1)]
-
-
 def _content_keys(images: ImageSet) -> list[str]:
     """Give each frame its file's key, and each photo that of its clip or its original on disk."""
     originals: dict[str, str] = {}

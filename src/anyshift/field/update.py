@@ -60,7 +60,8 @@ def update(
     Parameters
     ----------
     run, *images, seed, device, strict
-        As for `predict`. The images are the field, whose own labels are ignored.
+        As for `predict`. The images are the field, whose own labels are ignored. The fit draws
+        nothing at random, so every seed gives the same model.
     labels
         A label file, such as the one that `label` writes, or a folder of class folders, or a list
         of these. Images from outside the field, such as known defects, teach their class and leave

@@ -147,6 +147,7 @@ def _next_command(
 
     verb, out = ("calibrate", "calibrated") if random else ("update", "updated")
     given = [shown(run, "RUN"), *dict.fromkeys(shown(source, "IMAGES") for source in images)]
-    given += [] if site in (None, SOURCE) else ["--site", str(site)]
+    if site is not None:  # labels for a new site are chosen by the model as it was trained
+        given += ["--site", "NEW-SITE" if site == SOURCE and not random else site]
     command = shlex.join(["anyshift", verb, *given, "--labels", str(sheet.path), "--out", out])
     return command.encode(errors="replace").decode()

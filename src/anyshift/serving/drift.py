@@ -6,7 +6,7 @@ from anyshift.heads.neighbours import SourceNeighbours, unit
 from anyshift.model.site import Answers, Site
 from anyshift.serving.schema import Drift
 
-FEWEST_IMAGES = 10  # in the reference and in the stream; fewer measure mostly chance
+FEWEST_IMAGES = 10  # at the source and in the stream; fewer measure mostly chance
 
 
 class DriftMonitor:

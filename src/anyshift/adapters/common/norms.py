@@ -82,12 +82,6 @@ class PooledStatistics(nn.Module):
         self.var.lerp_(var, share).add_((mean - self.mean).square(), alpha=share * (1 - share))
         self.mean.lerp_(mean, share)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        # Predictions do not depend on the pool, so a state without one is whole.
-        fresh = {"mean": self.mean, "var": self.var, "count": torch.zeros(())}
-        state = {prefix + name: value for name, value in fresh.items()} | state
-        super()._load_from_state_dict(state, prefix, *args)
-
 
 def read_statistics(module: nn.Module) -> tuple[Tensor, Tensor]:
     """Return the running means and variances of all batch norms, concatenated."""

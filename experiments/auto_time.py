@@ -21,8 +21,10 @@ from speed import in_turns
 import anyshift
 from anyshift.auto.constants import SIGLIP
 from anyshift.data import Decoding
+from anyshift.data.sampling import content_order
 from anyshift.encoders.architectures.probe import Probe
 from anyshift.encoders.backbones.zoo import create_backbone
+from anyshift.encoders.embed import Embedder
 from anyshift.field.choose import Chooser
 from anyshift.field.refit import Examples
 from anyshift.field.update import field_space
@@ -30,6 +32,7 @@ from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 
 MIN_SPEED, BATCH_SIZE = 50, 8
+ROUNDING_IMAGES = 200
 BUDGET = 180  # seconds
 
 
@@ -130,9 +133,23 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
     return {name: round(BATCH_SIZE / value, 1) for name, value in times.items()}
 
 
+def rounding(root: Path, runs: Path) -> dict[str, float]:
+    """Compare the default's answers in int8 with those in float32, as its ONNX file gives them."""
+    model = PAIRS[0].model("default", root, runs)
+    images = PAIRS[0].field(root, model)
+    images = images.subset(content_order(images)[:ROUNDING_IMAGES])
+    int8, exact = (
+        model.active_site.answer(Embedder(model.classifier, float32=x)(images))
+        for x in (False, True)
+    )
+    gaps = (int8.probabilities - exact.probabilities).abs().amax(1)
+    found = {"images": len(images), "same": int((int8.labels == exact.labels).sum())}
+    return found | {"mean": round(float(gaps.mean()), 3), "largest": round(float(gaps.max()), 3)}
+
+
 def main() -> None:
     given = parser(__doc__).parse_args()
-    for part in (training, busy_budget, field_work, fast_models, speeds):
+    for part in (training, busy_budget, field_work, fast_models, speeds, rounding):
         if part.__name__ not in stored("auto_time"):
             store(
                 "auto_time",

@@ -72,7 +72,7 @@ def auto_student() -> str:
 def auto_seconds() -> str:
     found = stored("auto_time")
     train, field, speed = found["training"], found["field_work"], found["speeds"]
-    budget = found["busy_budget"]["seconds"]
+    budget, gap = found["busy_budget"]["seconds"], found["rounding"]
     rows = [
         ["`train` on 1,000 images", f"{train['cold']:.0f} s"],
         ["The same with their embeddings cached", f"{train['cached']:.0f} s"],
@@ -87,5 +87,10 @@ def auto_seconds() -> str:
         ["Images a second: both encoders in int8", speed["default"]],
         ["Images a second: SigLIP alone in float32", speed["siglip"]],
         ["Images a second: with `--min-speed 50`", speed["fast"]],
+        [
+            "Blood cells that get one label in int8 and in float32",
+            "{same} of {images}".format(**gap),
+        ],
+        ["The gap in their probabilities: mean and largest", "{mean}, {largest}".format(**gap)],
     ]
     return table(["What", "Measured"], rows)

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import bdtr
 
 from anyshift.core.errors import UserError, suggest
+from anyshift.core.logs import each_message_once
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet
 from anyshift.data.class_map import ClassMap, read_class_map
@@ -108,7 +109,8 @@ def compare(
     sites = [site] if isinstance(site, str) else list(site or ())
     names, models = zip(*_contenders(runs, sites), strict=True)
     renaming = read_class_map(map)
-    sets = [read_target(model, data, renaming, strict) for model in models]
+    with each_message_once():
+        sets = [read_target(model, data, renaming, strict) for model in models]
     # Models may decode differently, so that an image which one can read is lost to another.
     shared = reduce(np.intersect1d, (images.positions for images in sets))
     sets = [images.subset(np.isin(images.positions, shared)) for images in sets]

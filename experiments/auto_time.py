@@ -24,7 +24,8 @@ from anyshift.data import Decoding
 from anyshift.data.sampling import content_order
 from anyshift.encoders.architectures.probe import Probe
 from anyshift.encoders.backbones.zoo import create_backbone
-from anyshift.encoders.embed import Embedder
+from anyshift.encoders.embed import even_batches
+from anyshift.exporting.graph import Pipeline
 from anyshift.field.choose import Chooser
 from anyshift.field.refit import Examples
 from anyshift.field.update import field_space
@@ -134,16 +135,16 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
 
 
 def rounding(root: Path, runs: Path) -> dict[str, float]:
-    """Compare the default's answers in int8 with those in float32, as its ONNX file gives them."""
+    """Compare the default's answers in int8 with those of the graph that `export` writes."""
     model = PAIRS[0].model("default", root, runs)
     images = PAIRS[0].field(root, model)
     images = images.subset(content_order(images)[:ROUNDING_IMAGES])
-    int8, exact = (
-        model.active_site.answer(Embedder(model.classifier, float32=x)(images))
-        for x in (False, True)
+    int8, graph = Predictor(model).predict(images).probabilities.numpy(), Pipeline(model)
+    exported = np.concatenate(
+        [graph.probabilities(images.pixels(x)) for x in even_batches(len(images), 8)]
     )
-    gaps = (int8.probabilities - exact.probabilities).abs().amax(1)
-    found = {"images": len(images), "same": int((int8.labels == exact.labels).sum())}
+    gaps = np.abs(int8 - exported).max(1)
+    found = {"images": len(images), "same": int((int8.argmax(1) == exported.argmax(1)).sum())}
     return found | {"mean": round(float(gaps.mean()), 3), "largest": round(float(gaps.max()), 3)}
 
 

@@ -88,7 +88,7 @@ def auto_seconds() -> str:
         ["Images a second: SigLIP alone in float32", speed["siglip"]],
         ["Images a second: with `--min-speed 50`", speed["fast"]],
         [
-            "Blood cells that get one label in int8 and in float32",
+            "Blood cells that get one label in int8 and exported",
             "{same} of {images}".format(**gap),
         ],
         ["The gap in their probabilities: mean and largest", "{mean}, {largest}".format(**gap)],

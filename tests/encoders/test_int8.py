@@ -7,7 +7,7 @@ from torch import nn
 import anyshift
 from anyshift.encoders.backbones.zoo import create_backbone
 from anyshift.encoders.frozen import FrozenEncoder
-from anyshift.encoders.int8 import Int8Linear, int8_works
+from anyshift.encoders.int8 import Int8Linear, int8_works, quantise, with_rounded_weights
 from anyshift.testing import stripes
 
 pytestmark = pytest.mark.skipif(not int8_works(), reason="needs oneDNN's 8-bit products")
@@ -68,3 +68,13 @@ def test_it_is_exported_in_float32(tiny_siglip, tmp_path):
     kinds = {weight.data_type for weight in onnx.load(tmp_path / "model.onnx").graph.initializer}
     assert onnx.TensorProto.FLOAT in kinds and onnx.TensorProto.INT8 not in kinds
     assert model.classifier.backbone.spec.int8
+
+
+def test_rounded_weights_in_float32_come_nearer_to_int8_than_the_exact_ones(tiny_siglip):
+    encoder = create_backbone(tiny_siglip, int8=True).eval()
+    x = torch.randn(16, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        exact, in_int8 = encoder(x), quantise(encoder)(x)
+        rounded = with_rounded_weights(encoder, [encoder])(x)
+        assert (rounded - in_int8).norm() < 0.7 * (exact - in_int8).norm()
+        assert encoder(x).equal(exact)

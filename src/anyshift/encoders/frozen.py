@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.backbones.base import Backbone
-from anyshift.encoders.int8 import int8_works, quantise
+from anyshift.encoders.int8 import int8_works, quantise, with_rounded_weights
 from anyshift.encoders.store import VectorStore
 from anyshift.encoders.tensors import tensors_digest, weights_version
 
@@ -25,11 +25,16 @@ _DERIVED: WeakKeyDictionary[Backbone, dict[str, tuple[Any, Any]]] = WeakKeyDicti
 
 
 class FrozenEncoder:
-    """Runs a frozen backbone on a device. With `float32`, it never runs in int8."""
+    """Runs a frozen backbone on a device.
+
+    An int8 backbone runs in int8 on a CPU, and elsewhere with its weights rounded likewise. With
+    `float32`, nothing is rounded, which gives the same features on every runtime.
+    """
 
     def __init__(self, backbone: Backbone, device: torch.device, float32: bool = False) -> None:
         self.backbone, self.device = backbone, torch.empty(0, device=device).device
-        self.int8 = backbone.spec.int8 and not float32 and device.type == "cpu" and int8_works()
+        self.rounded = backbone.spec.int8 and not float32
+        self.int8 = self.rounded and device.type == "cpu" and int8_works()
 
     @torch.no_grad()
     def encode(self, pixels: np.ndarray) -> Tensor:
@@ -54,12 +59,18 @@ class FrozenEncoder:
         spec = self.backbone.spec
         layers = repr(self.backbone) if spec.library == "custom" else ""
         weights = tensors_digest(self.backbone.state_dict(keep_vars=True))
-        return VectorStore([spec.model_dump(), layers, self.int8, weights], spec.name, spec.size)
+        arithmetic = self.int8 or (self.rounded and "rounded weights")
+        return VectorStore([spec.model_dump(), layers, arithmetic, weights], spec.name, spec.size)
 
     def _placed(self) -> Backbone:
-        if self.backbone.mean.device == self.device:
-            return self.backbone
-        return self._derive(str(self.device), lambda: copy.deepcopy(self.backbone).to(self.device))
+        backbone, device = self.backbone, self.device
+        if self.rounded and not self.int8:
+            return self._derive(
+                f"{device} rounded", lambda: with_rounded_weights(backbone, [backbone]).to(device)
+            )
+        if backbone.mean.device == device:
+            return backbone
+        return self._derive(str(device), lambda: copy.deepcopy(backbone).to(device))
 
     def _derive(self, name: str, make: Callable[[], Any]) -> Any:
         """Return what `make` gives, which is kept until the backbone is changed or dropped."""

@@ -1,6 +1,5 @@
 """A model as an ONNX graph from uint8 pixels to probabilities, novelty and its rule's label."""
 
-import copy
 import json
 import logging
 import warnings
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.core.errors import AnyshiftError, UserError
+from anyshift.encoders.int8 import with_rounded_weights
 from anyshift.model.model import Model
 
 FORMAT = 1  # of the input, the output and the metadata
@@ -29,7 +29,9 @@ class Pipeline(nn.Module):
 
     def __init__(self, model: Model, novelty: bool = True) -> None:
         super().__init__()
-        self.classifier = copy.deepcopy(model.classifier).cpu().float()
+        int8 = [x for x in model.classifier.frozen_encoders() if x.spec.int8]
+        rounded = [] if model.active_site.float32 else int8
+        self.classifier = with_rounded_weights(model.classifier, rounded).cpu().float()
         self.site, self.size = model.active_site, model.decoding.size
         self.novelty = self.site.novelty if novelty else None
         self.outputs = [OUTPUT] + [NOVELTY] * bool(self.novelty) + [LABEL] * bool(self.site.rule)

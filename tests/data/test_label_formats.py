@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import openpyxl
 import pyarrow as pa
@@ -194,6 +195,20 @@ def test_a_workbook_has_typed_and_merged_cells_and_more_sheets(tmp_path, caplog)
     book["May"]["XFD1000000"] = "stray"
     with pytest.raises(UserError, match="reaches to XFD1000000, past the limit"):
         load(tmp_path, "book.xlsx", book)
+
+
+def test_an_open_document_workbook_is_read(tmp_path):
+    write(tmp_path, *FILES)
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(
+        f"<table:table-row>{cell.format(file)}{cell.format(label)}</table:table-row>"
+        for file, label in [("file", "label"), *PAIRS]
+    )
+    with zipfile.ZipFile(tmp_path / "book.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="May">{rows}</table:table>')
+    assert names(load_images(tmp_path / "book.ods", SMALL)) == LABELS
 
 
 @pytest.mark.parametrize(

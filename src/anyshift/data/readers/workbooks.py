@@ -58,12 +58,15 @@ def read_workbook(manifest: Manifest) -> Grid:
 def _read_sheets(path: Path) -> dict[str, list[Row]]:
     import python_calamine as calamine
 
+    merged = path.suffix.lower() != ".ods"  # calamine cannot read that format's merged cells
     try:
         if zipfile.is_zipfile(path):
             _check_size(path)
         with calamine.CalamineWorkbook.from_path(path) as book:
             return {
-                sheet.name: _rows(book.get_sheet_by_name(sheet.name))
+                sheet.name: _rows(
+                    book.get_sheet_by_name(sheet.name, load_merged_cells=merged), merged
+                )
                 for sheet in book.sheets_metadata
                 if sheet.visible == calamine.SheetVisibleEnum.Visible
                 and sheet.typ == calamine.SheetTypeEnum.WorkSheet
@@ -92,12 +95,12 @@ def _check_size(path: Path) -> None:
                 )
 
 
-def _rows(sheet: Any) -> list[Row]:
+def _rows(sheet: Any, merged: bool) -> list[Row]:
     if not sheet.start:
         return []
     values, (top, left) = sheet.to_python(), sheet.start
     # A cell that is merged down a column applies to each of its rows.
-    for (first, column), (last, _) in sheet.merged_cell_ranges or ():
+    for (first, column), (last, _) in sheet.merged_cell_ranges if merged else ():
         if first >= top and 0 <= column - left < sheet.width:
             for row in values[first - top + 1 : last - top + 1]:
                 row[column - left] = values[first - top][column - left]

@@ -105,11 +105,6 @@ def drawn_at_random(sheet: ImageSet) -> np.ndarray:
     return np.isin(sampling_marks(sheet), (RANDOM, GIVEN))
 
 
-def collected_by_class(sheet: ImageSet) -> np.ndarray:
-    """Return which rows stand for their own class alone, and say nothing of how common it is."""
-    return sampling_marks(sheet) == COLLECTED
-
-
 def sampling_marks(sheet: ImageSet) -> np.ndarray:
     """Return how each row came into the file. One that was added by hand counts as collected."""
     marks = np.char.lower(sheet.columns.get(SAMPLING, np.full(len(sheet), "")))

@@ -42,7 +42,7 @@ class ImageSet:
     _store: Store
     _rows: np.ndarray
     clues: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    """Groups are inferred from these texts, which training and scores never take for columns."""
+    """These texts hold marks and what groups are inferred from. They never count as columns."""
 
     def __post_init__(self) -> None:
         tidy: dict[str, Any] = {

@@ -5,12 +5,21 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 Fetch = Callable[[Sequence[int]], Iterator[Any]]
 
 # The end of a path that names one frame of a file, as `clip.mp4#t=2.5` or `scan.dcm#frame=3`.
 FRAME_FRAGMENT = re.compile(r"#(t|frame)=([0-9]{1,9}(?:\.[0-9]+)?)$")
+
+
+class Mark(NamedTuple):
+    """A box in an image. A point is a box of no size."""
+
+    box: tuple[float, float, float, float]
+    """Left, top, right and bottom are in the pixels of the upright original."""
+    place: str
+    """Messages name the mark by its file and line."""
 
 
 @dataclass
@@ -32,6 +41,8 @@ class Listing:
     """If the inputs are files, this gives each one's place on disk, which `paths` may not."""
     group_column: str | None = None
     """This is the user's choice, as in `Manifest`."""
+    marks: dict[str, list[Mark]] = field(default_factory=dict)
+    """These are the marks of each path that has any."""
 
 
 def file_stamp(path: str | Path) -> str:

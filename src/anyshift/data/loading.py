@@ -13,6 +13,7 @@ from anyshift.data.frames import expand_frames
 from anyshift.data.groups import with_clues
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
 from anyshift.data.listing import Listing
+from anyshift.data.marks import with_listed_marks
 from anyshift.data.materialize import derive, materialize
 from anyshift.data.names import composed, folded, format_list, natural
 from anyshift.data.sources import read_sources
@@ -80,6 +81,7 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)
         images = with_clues(_decode(part, indices, decoding), listing)
+        images = with_listed_marks(images, listing.marks)
     return images if role == "all" else _only_labelled(images, role)
 
 

@@ -163,7 +163,8 @@ def _read_archive(archive: Manifest, hint: Hint) -> Listing:
     folder, name = _unpacked(path), composed(Path(path.stem).stem)
     listing = _read_directory(replace(archive, path=folder), name, str(path), hint)
     paths = [file.replace(str(folder), str(path), 1) for file in listing.paths]
-    return replace(listing, paths=paths, origin=str(path.resolve()))
+    marks = {file.replace(str(folder), str(path), 1): x for file, x in listing.marks.items()}
+    return replace(listing, paths=paths, marks=marks, origin=str(path.resolve()))
 
 
 def _unpacked(archive: Path) -> Path:

@@ -12,7 +12,7 @@ log = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?([eE]\+[0-9]{1,2})?")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
-_NOT_A_NUMBER = frozenset({"nan", "na", "n/a", "null", "none"})
+NOT_A_NUMBER = frozenset({"nan", "na", "n/a", "null", "none"})
 
 
 def split_values(values: list[str], where: str) -> list[str]:
@@ -34,7 +34,7 @@ def label_values(values: list[str], where: str) -> list[str]:
     if marks := {old for old, new in zip(values, labels, strict=True) if old and not new}:
         log.warning(f"{where}: read as having no label: {format_list(sorted(marks))}.")
     # Among words, `NA` and `none` can be real classes.
-    if doubtful := {label for label in numbers if label.lower() in _NOT_A_NUMBER - {"none"}}:
+    if doubtful := {label for label in numbers if label.lower() in NOT_A_NUMBER - {"none"}}:
         log.warning(
             f"{where}: {format_list(doubtful)} is read as a class. For no label, leave it empty."
         )
@@ -55,7 +55,7 @@ def _plain_values(values: list[str]) -> list[str]:
     numbers = {
         value: whole_number(value)
         for value in set(values)
-        if value and value.lower() not in _NOT_A_NUMBER
+        if value and value.lower() not in NOT_A_NUMBER
     }
     if not numbers or not all(numbers.values()):
         return values

@@ -168,6 +168,8 @@ def _apply(manifest: Listing, path: Path, folder: Listing) -> None:
     log.info(f"{folder.name}: labels come from {path}")
     if split := split_within(path.stem):
         manifest.columns.setdefault("split", [split] * len(files))
+    for file, marks in manifest.marks.items():
+        folder.marks.setdefault(file, []).extend(marks)
     for key in manifest.columns:
         folder.columns.setdefault(key, [""] * len(folder.paths))
     for row, (file, label) in enumerate(zip(files, manifest.labels, strict=True)):

@@ -157,12 +157,12 @@ def _files_by_name(base: Path, manifest: Path) -> dict[str, list[tuple[list[str]
         parts = [folded(part) for part in (*base.absolute().parts, *below)]
         for entry in entries:
             if suffix(entry) in IMAGE_SUFFIXES and not is_junk(entry):
-                for name in _spellings(entry):
+                for name in spellings(entry):
                     files[name].append((parts, folder, entry))
     return files
 
 
-def _spellings(name: str) -> set[str]:
+def spellings(name: str) -> set[str]:
     """Return what a manifest may call a file: for `007.JPG`, `007.jpg`, `007` or `7`."""
     if suffix(name) not in IMAGE_SUFFIXES:
         return {folded(name)}
@@ -233,6 +233,6 @@ class _Finder:
         except (OSError, ValueError):
             return entries
         for name in names:
-            for spelling in _spellings(name):
+            for spelling in spellings(name):
                 entries.setdefault(spelling, []).append(name)
         return entries

@@ -12,7 +12,7 @@ from anyshift.data.listing import FRAME_FRAGMENT, Listing, list_files
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, match_classes, natural
 from anyshift.data.readers.delimited import no_header, parse_delimited
-from anyshift.data.readers.grids import grid_of_records
+from anyshift.data.readers.grids import Grid, grid_of_records
 from anyshift.data.readers.locate import locate
 from anyshift.data.readers.records import parse_json_labels, parse_json_lines
 from anyshift.data.readers.scan import suffix
@@ -50,6 +50,10 @@ def read_manifest(source: os.PathLike[str], hint: Sequence[str] | None) -> Listi
 
 
 def read_table(manifest: Manifest) -> Table:
+    return table_of(read_grid(manifest), manifest)
+
+
+def read_grid(manifest: Manifest) -> Grid:
     """Parse a label file by its suffix. Any other suffix means delimited text or a list."""
     path, name = Path(manifest), str(manifest)
     ending = suffix(path.name)
@@ -68,7 +72,7 @@ def read_table(manifest: Manifest) -> Table:
         raise UserError(f"{path}: not a known kind of source. If it lists images, name it *.txt.")
     else:
         grid = parse_delimited(read_text(path, manifest.encoding), manifest)
-    return table_of(grid, manifest)
+    return grid
 
 
 def list_table(table: Table, manifest: Manifest, hint: Sequence[str] | None) -> Listing:
@@ -84,9 +88,30 @@ def list_table(table: Table, manifest: Manifest, hint: Sequence[str] | None) -> 
         pairs = format_list((f"{number} is {names[number]}" for number in natural(names)), 3)
         log.info(f"{path}: classes are named after their folders: {pairs}.")
         labels = [names.get(label, "") for label in labels]
-    listing = list_files(path.stem, files, labels, path)
+    columns |= {"path": files, "label": labels}
+    if table.marks:
+        columns = _join_rows(columns)
+    listing = list_files(path.stem, columns.pop("path"), columns.pop("label"), path)
     listing.columns = columns
+    for file, mark in zip(files, table.marks, strict=False):
+        if mark:
+            listing.marks.setdefault(file, []).append(mark)
     return listing
+
+
+def _join_rows(columns: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Make one row of an image's rows that agree wherever both have a value."""
+    joined: list[list[str]] = []
+    by_file: dict[str, list[list[str]]] = {}
+    for file, *cells in zip(columns["path"], *columns.values(), strict=True):
+        for row in by_file.setdefault(file, []):
+            if all(old == new or not (old and new) for old, new in zip(row, cells, strict=True)):
+                row[:] = [old or new for old, new in zip(row, cells, strict=True)]
+                break
+        else:
+            by_file[file].append(cells)
+            joined.append(cells)
+    return {key: [row[at] for row in joined] for at, key in enumerate(columns)}
 
 
 def _folder_names(files: list[str], labels: list[str]) -> dict[str, str]:

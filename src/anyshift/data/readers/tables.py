@@ -2,13 +2,21 @@
 
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from anyshift.core.errors import UserError
+from anyshift.data.listing import Mark
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, means_unlabelled
 from anyshift.data.readers import label_studio
+from anyshift.data.readers.boxes import (
+    BOX_ADVICE,
+    SIDES,
+    box_columns,
+    parse_marks,
+    unclear_box_columns,
+)
 from anyshift.data.readers.cells import group_values, label_values, split_values, whole_number
 from anyshift.data.readers.columns import (
     candidates,
@@ -48,6 +56,10 @@ class Table:
     """There is a doubt if the labels may not be true ones."""
     why_unlabelled: str = ""
     """This says what to do if the file has spare columns and none was taken for the label."""
+    lines: list[int] = field(default_factory=list)
+    """Each row starts on this line of the file."""
+    marks: list[Mark | None] = field(default_factory=list)
+    """If the file has a row for each box, this has each row's mark. Otherwise it is empty."""
 
 
 def parse_table(text: str, name: str) -> Table:
@@ -63,6 +75,7 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
     if not grid.header:
         places, width = _numbered_places(grid, manifest)
         table = Table(_columns(grid.rows, places, width, name), [], is_list=True)
+        table.lines = list(map(int, table.columns.pop("line")))
         table.doubt = doubt_labels(grid, name)
         return table
     if from_label_studio := label_studio.is_export(grid.header):
@@ -75,6 +88,7 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
     if "path" not in places:
         places["path"] = _path_by_content(grid, places, name)
         table.is_list = len(places) == 1 and len(header) == 2
+    unread = _add_boxes(grid, places, manifest)
     if not manifest.label_column:
         grid = _infer_label(grid, places, table, name)
     for column, at in places.items():
@@ -91,8 +105,30 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
     table.columns = _columns(grid.rows, places | guessed, len(grid.header), name)
     if from_label_studio:
         table.columns = label_studio.one_row_an_image(table.columns, name)
+    table.lines = list(map(int, table.columns.pop("line")))
+    if places.keys() >= set(SIDES):
+        boxes = zip(*(table.columns.pop(side) for side in SIDES), strict=True)
+        table.marks = parse_marks(list(boxes), [f"{name}, line {line}" for line in table.lines])
+        if any(table.marks):
+            sides = format_list(header[places[side]] for side in SIDES)
+            log.info(f"{name}: its boxes ({sides}) are read as marks.")
     table.doubt = doubt_labels(grid, name)
+    if unread and not (table.doubt and table.doubt.certain):
+        table.marks = [None] * len(table.lines)
+        log.warning(f"{name}: its columns {format_list(unread)} are not marks. {BOX_ADVICE}")
     return table
+
+
+def _add_boxes(grid: Grid, places: dict[str, int], manifest: Manifest) -> list[str]:
+    """Add the columns of boxes to `places`, or return their names if their form is not read."""
+    taken = {at for column, at in places.items() if column != "label" or manifest.label_column}
+    if sides := box_columns(grid.header, taken, str(manifest)):
+        places |= sides
+        return []
+    unclear = unclear_box_columns(grid.header, taken)
+    if places.get("label") in unclear:  # beside `x`, a `y` is no label
+        del places["label"]
+    return [grid.header[at] for at in unclear]
 
 
 def _optional(header: list[str], manifest: Manifest) -> dict[str, str]:
@@ -142,7 +178,8 @@ def _spare(grid: Grid, places: dict[str, int]) -> list[int]:
 
 def _path_by_content(grid: Grid, places: dict[str, int], name: str) -> int:
     """Return the one column of image files, or the first of two columns."""
-    spare = _spare(grid, places)
+    boxes = box_columns(grid.header, places.values(), name)
+    spare = _spare(grid, places | boxes)
     files = [at for at in spare if any(map(names_image, _values(grid, at)))]
     if len(files) == 1:
         return files[0]
@@ -195,6 +232,8 @@ def _one_hot_columns(grid: Grid, places: dict[str, int]) -> list[int]:
         return []
     spare = _spare(grid, {"path": places["path"]})
     binary = [at for at in spare if is_binary(at) and any(any(row[at : at + 1]) for row in rows)]
+    if not (sides := {places.get(side) for side in SIDES}) <= set(binary):  # classes may be sides
+        binary = [at for at in binary if at not in sides]
     counts = {len(_ones(binary, cells)) for cells in rows}
     if "label" in places:  # among one-hot columns, a class may be called `y` or `target`
         return binary if places["label"] in binary and len(binary) > 2 and counts == {1} else []
@@ -252,7 +291,7 @@ def _columns(
     rows: list[Row], places: dict[str, int], width: int, name: str
 ) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {column: [] for column in ("label", *places)}
-    pathless = []
+    lines, pathless = [], []
     for line, cells in rows:
         values = {column: cells[at] if at < len(cells) else "" for column, at in places.items()}
         if cells and cells[0].startswith("#") and not names_image(values["path"]):
@@ -269,6 +308,7 @@ def _columns(
         if not values["path"] or _FOOTER.fullmatch(values["path"]):
             pathless.append(str(line))
             continue
+        lines.append(str(line))
         for column, cells_so_far in columns.items():
             value = unescape(values.get(column, ""))
             cells_so_far.append(value if column == "path" else composed(value))
@@ -281,4 +321,4 @@ def _columns(
     for column in columns.keys() & {"group", "domain"}:
         columns[column] = group_values(columns[column])
     columns["label"] = label_values(columns["label"], name)
-    return columns
+    return columns | {"line": lines}

@@ -35,6 +35,9 @@ def train(
     min_speed: Annotated[
         float | None, Option(metavar="N", help="Have auto reach N images a second on this device.")
     ] = None,
+    region: Annotated[
+        str | None, Option(metavar="L,T,R,B", help="Read only this part of each image, in pixels.")
+    ] = None,
     backbone: Annotated[
         str | None, Option(help="A timm or Hugging Face name. [default: resnet18.a1_in1k]")
     ] = None,
@@ -85,6 +88,7 @@ def train(
         "field": field,
         "shares": shares,
         "min_speed": min_speed,
+        "region": region,
         "backbone": backbone,
         "weights": weights,
         "size": size,

@@ -24,6 +24,18 @@ def _parse_bands(value: Any) -> list[str]:
     return text.replace(" ", "").split(",")
 
 
+def _parse_region(value: Any) -> list[int]:
+    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if not re.fullmatch(r"[0-9]+(, *[0-9]+){3}", text):
+        raise ValueError("give left, top, right and bottom in whole pixels, as in 0,200,1024,640")
+    left, top, right, bottom = edges = [int(part) for part in text.split(",")]
+    if left >= right or top >= bottom:
+        raise ValueError("the order is left, top, right, bottom, counted from the top left corner")
+    return edges
+
+
+Box = tuple[int, int, int, int]  # left, top, right and bottom
+Region = Annotated[Box, BeforeValidator(_parse_region)]
 Bands = Annotated[tuple[int, int, int], BeforeValidator(_parse_bands)]
 FrameRate = Annotated[float, Field(gt=0, le=1000)]
 
@@ -34,13 +46,15 @@ class Decoding(Settings):
     size: int = Field(ge=1, le=4096)
     interpolation: Literal["bilinear", "bicubic"] = "bicubic"
     resize: Literal["squash"] = "squash"
-    """The whole picture is scaled to a square. Nothing is cropped."""
+    """The whole picture is scaled to a square, unless there is a `region`."""
     deep_pixels: Literal["stretch"] | tuple[float, float] = "stretch"
     """Which 16-bit or float values become 0 and 255: each picture's extremes, or a fixed pair."""
     bands: Bands | None = None
     """Which bands, numbered from 1, become red, green and blue when there are more than three."""
     frame_rate: FrameRate = 1.0
     """How many frames are taken from each second of a video."""
+    region: Region | None = Field(None, exclude_if=lambda region: region is None)
+    """The only part of each upright picture that is read, in its own pixels."""
 
     @field_validator("deep_pixels")
     @classmethod
@@ -75,16 +89,43 @@ def decode(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXELS) -> np.n
 
 def decode_with_size(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXELS) -> Decoded:
     """Decode as `decode` does, and keep the image's original size."""
+    # A large JPEG decodes much faster at a reduced size, but a region needs its pixels in place.
+    picture, size = _read(image, decoding, max_pixels, None if decoding.region else decoding.size)
+    resampling = Image.Resampling[decoding.interpolation.upper()]
+    square = in_region(picture, decoding).resize((decoding.size,) * 2, resampling)
+    return Decoded(np.array(square if square.mode == "RGB" else square.convert("RGB")), size)
+
+
+def decode_original(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """Decode as `decode` does, but to the whole upright RGB picture at its own size."""
+    return _read(image, decoding, max_pixels, None)[0].convert("RGB")
+
+
+def in_region(picture: Image.Image, decoding: Decoding) -> Image.Image:
+    return picture.crop(decoding.region) if decoding.region else picture
+
+
+def _read(
+    image: Any, decoding: Decoding, max_pixels: int, side: int | None
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Return an opaque RGB or grey picture, perhaps reduced towards `side`, and its full size."""
     try:
-        if isinstance(image, str | Path):
-            with open_file(Path(image)) as file:
-                return _decode_file(file, decoding, max_pixels)
-        if isinstance(image, bytes | bytearray | memoryview):
-            return _decode_file(io.BytesIO(image), decoding, max_pixels)
-        if isinstance(image, Image.Image):
-            return _finish(pillow.upright(image, pillow.orientation(image)), decoding)
-        array = as_array(image)
-        return _finish(colours.from_array(array, decoding.deep_pixels, decoding.bands), decoding)
+        if isinstance(image, str | Path | bytes | bytearray | memoryview):
+            named = isinstance(image, str | Path)
+            with open_file(Path(image)) if named else io.BytesIO(image) as file:  # type: ignore[arg-type]
+                picture, size = _read_file(file, decoding, max_pixels, side)
+        else:
+            if isinstance(image, Image.Image):
+                picture = pillow.upright(image, pillow.orientation(image))
+            else:
+                picture = colours.from_array(as_array(image), decoding.deep_pixels, decoding.bands)
+            size = picture.size
+        if (region := decoding.region) and (region[2] > size[0] or region[3] > size[1]):
+            raise UnreadableImage(
+                f"its {size[0]} x {size[1]} pixels do not hold the region "
+                + ",".join(map(str, region))
+            )
+        return colours.to_rgb_or_grey(picture, decoding.deep_pixels), size
     except Exception as error:  # damaged files raise nearly every type from inside the codecs
         name = str(image) if isinstance(image, str | Path) else "image"
         raise UnreadableImage(describe_failure(error), name) from error
@@ -111,7 +152,9 @@ def open_file(path: Path) -> BinaryIO:
     raise UnreadableImage("broken link" if path.is_symlink() else "no such file")
 
 
-def _decode_file(file: BinaryIO, decoding: Decoding, max_pixels: int) -> Decoded:
+def _read_file(
+    file: BinaryIO, decoding: Decoding, max_pixels: int, side: int | None
+) -> tuple[Image.Image, tuple[int, int]]:
     head, window = file.read(HEAD_BYTES), decoding.deep_pixels
     if not head:
         raise UnreadableImage("empty file")
@@ -119,21 +162,14 @@ def _decode_file(file: BinaryIO, decoding: Decoding, max_pixels: int) -> Decoded
     if kind == "video":
         raise UnreadableImage("a video, not a picture; give it as a file such as clip.mp4")
     if kind == "dicom" or may_be_bare_dicom(head):
-        return _finish(next(dicom.read_frames(file, [1], window, max_pixels)), decoding)
+        first = next(dicom.read_frames(file, [1], window, max_pixels))
+        return first, first.size
     if kind == "tiff":
         from anyshift.data.formats import tiff  # tifffile is slow to import
 
         if (image := tiff.read(file, window, decoding.bands, max_pixels)) is not None:
-            return _finish(image, decoding)
-    image, size = pillow.read(file, window, decoding.size, max_pixels)
-    return _finish(image, decoding)._replace(original_size=size)
-
-
-def _finish(image: Image.Image, decoding: Decoding) -> Decoded:
-    resampling = Image.Resampling[decoding.interpolation.upper()]
-    opaque = colours.to_rgb_or_grey(image, decoding.deep_pixels)
-    square = opaque.resize((decoding.size,) * 2, resampling)
-    return Decoded(np.array(square if square.mode == "RGB" else square.convert("RGB")), image.size)
+            return image, image.size
+    return pillow.read(file, window, side, max_pixels)
 
 
 def describe_failure(error: Exception) -> str:

@@ -6,10 +6,10 @@ A manifest may name single frames in the same way.
 
 import logging
 import os
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,9 @@ from PIL import Image
 
 from anyshift.core.errors import UserError
 from anyshift.data.decoding import (
-    Decoded,
     Decoding,
     UnreadableImage,
+    decode_original,
     decode_with_size,
     describe_failure,
     open_file,
@@ -37,6 +37,8 @@ from anyshift.data.listing import FRAME_FRAGMENT, Listing, file_stamp
 from anyshift.data.readers.scan import IMAGE_SUFFIXES, suffix
 
 log = logging.getLogger(__name__)
+
+Finish = Callable[[Image.Image, Decoding], Any]
 
 _STILL_SUFFIXES = IMAGE_SUFFIXES - VIDEO_SUFFIXES - DICOM_SUFFIXES
 _LONGEST_GAP = 30  # seconds of video that are decoded to reach the next frame, and not skipped
@@ -87,10 +89,11 @@ def expand_frames(listing: Listing, decoding: Decoding) -> Listing:
             groups[number], path = groups[number] or whole, whole + frame.fragment
         paths.append(path)
 
-    def fetch(numbers: Sequence[int]) -> Iterator[Any]:
+    def fetch(numbers: Sequence[int], finish: Finish = decode_with_size) -> Iterator[Any]:
         wanted = [rows[number] for number in numbers]
         stills = listing.fetch([index for index, frame in wanted if frame is None])
-        frames = _decode_frames([row for _, row in wanted if isinstance(row, Frame)], decoding)
+        moving = [row for _, row in wanted if isinstance(row, Frame)]
+        frames = _decode_frames(moving, decoding, finish)
         for _, row in wanted:
             yield next(frames) if isinstance(row, Frame) else row or next(stills)
 
@@ -102,7 +105,14 @@ def expand_frames(listing: Listing, decoding: Decoding) -> Listing:
 
     labels = [listing.labels[index] for index, _ in rows]
     return replace(
-        listing, paths=paths, labels=labels, columns=columns, fetch=fetch, stamp=stamp, file=None
+        listing,
+        paths=paths,
+        labels=labels,
+        columns=columns,
+        fetch=fetch,
+        fetch_originals=partial(fetch, finish=decode_original),
+        stamp=stamp,
+        file=None,
     )
 
 
@@ -158,10 +168,10 @@ def _report_videos(
         raise UserError(str(videos[0][0]))
 
 
-def _decode_frames(frames: list[Frame], decoding: Decoding) -> Iterator[Decoded | UnreadableImage]:
+def _decode_frames(frames: list[Frame], decoding: Decoding, finish: Finish) -> Iterator[Any]:
     """Decode frames in order, opening a file once for each run of frames that follow each other.
 
-    Each frame is resized here, so that full-size frames never queue up.
+    `finish` may resize each frame here, so that full-size frames never queue up.
     """
     done = 0
     while done < len(frames):
@@ -171,7 +181,7 @@ def _decode_frames(frames: list[Frame], decoding: Decoding) -> Iterator[Decoded 
         try:
             with closing(_read_run(frames[done:end], decoding)) as images:
                 for image in images:
-                    yield decode_with_size(image, decoding)
+                    yield finish(image, decoding)
                     done += 1
         except Exception as error:  # the rest of the run gets a fresh start after a damaged frame
             yield UnreadableImage(describe_failure(error))

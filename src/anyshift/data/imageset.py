@@ -3,15 +3,16 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from anyshift.core.errors import UserError, suggest
-from anyshift.data.decoding import Decoding
+from anyshift.data.decoding import Decoding, UnreadableImage, decode_original
 from anyshift.data.names import common_spellings, natural
 from anyshift.data.stores import ArrayStore, JoinedStore, Store
 
@@ -100,6 +101,21 @@ class ImageSet:
         """Read the chosen images into a fresh uint8 array of shape (n, size, size, 3)."""
         return self._store.read(self._rows[self._indices(indices)])
 
+    def originals(self, indices: Any) -> Iterator[Image.Image]:
+        """Read the chosen images from their source again, whole, upright and at their own size."""
+        indices = self._indices(indices)
+        for index, image in zip(indices, self._store.originals(self._rows[indices]), strict=True):
+            try:
+                if isinstance(image, UnreadableImage):
+                    raise image
+                yield decode_original(image, self.decoding)
+            except UnreadableImage as error:
+                cause = f"could be read a moment ago, but no longer ({error.cause})"
+                raise UnreadableImage(cause, self.paths[index]) from error
+
+    def original(self, index: int) -> Image.Image:
+        return next(self.originals([index]))
+
     def subset(self, indices: Any) -> "ImageSet":
         """Return the chosen images, with the same classes. They alone count as its inputs."""
         indices = self._indices(indices)
@@ -126,6 +142,14 @@ class ImageSet:
     def records(self) -> np.ndarray:
         """A record has the `digest` of an image's pixels, and its original `width` and `height`."""
         return self._store.records(self._rows)
+
+    @property
+    def typical_size(self) -> tuple[int, int]:
+        """The width and height of what is read of the image of median area."""
+        if region := self.decoding.region:
+            return region[2] - region[0], region[3] - region[1]
+        sizes = zip(self.records["width"].tolist(), self.records["height"].tolist(), strict=True)
+        return sorted(sizes, key=lambda size: (size[0] * size[1], size))[len(self) // 2]
 
     @cached_property
     def content_key(self) -> str:

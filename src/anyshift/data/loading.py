@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from anyshift.core.errors import UserError
-from anyshift.data.decoding import Decoding
+from anyshift.data.decoding import Decoding, UnreadableImage
 from anyshift.data.frames import expand_frames
 from anyshift.data.groups import with_clues
 from anyshift.data.imageset import ImageSet, Skipped, concatenate
@@ -17,6 +17,7 @@ from anyshift.data.marks import with_listed_marks
 from anyshift.data.materialize import derive, materialize
 from anyshift.data.names import composed, folded, format_list, natural
 from anyshift.data.sources import read_sources
+from anyshift.data.stores import ListedStore
 
 log = logging.getLogger(__name__)
 
@@ -73,9 +74,8 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
     if isinstance(part, ImageSet):
         indices = _rows_for(role, part.name, part.columns.get("split"), part.labels >= 0)
         images = part if len(indices) == len(part) else part.subset(indices)
-        if images.decoding.size != decoding.size:
-            resized = images.decoding.model_copy(update={"size": decoding.size})
-            images = derive(images, "resized", lambda pixels, _: pixels, resized)
+        if (images.decoding.size, images.decoding.region) != (decoding.size, decoding.region):
+            images = _decoded_again(images, decoding)
     else:
         listing, part = part, expand_frames(part, decoding)
         labelled = np.array([bool(label) for label in part.labels], bool)
@@ -83,6 +83,21 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         images = with_clues(_decode(part, indices, decoding), listing)
         images = with_listed_marks(images, listing.marks)
     return images if role == "all" else _only_labelled(images, role)
+
+
+def _decoded_again(images: ImageSet, decoding: Decoding) -> ImageSet:
+    """Return a set that was already decoded, at the size and in the region of `decoding`."""
+    wanted = images.decoding.model_copy(update={"size": decoding.size, "region": decoding.region})
+    sides = (images.records[key].max(initial=0) for key in ("width", "height"))
+    if not (images.decoding.region or wanted.region) and max(sides) <= images.decoding.size:
+        return derive(images, "resized", lambda pixels, _: pixels, wanted)  # no detail was lost
+    rows, paths = np.arange(len(images)), list(images.paths)
+    listing = Listing(images.name, paths, [""] * len(paths), images.originals)
+    store, _, causes = materialize(listing, rows, wanted)
+    for index, cause in causes.items():
+        raise UnreadableImage(cause, paths[index])
+    store = ListedStore(store, rows, wanted.size, images.originals, rows)
+    return images.replace(decoding=wanted, _store=store, _rows=rows)
 
 
 def _rows_for(role: Role, name: str, column: Any, labelled: np.ndarray) -> np.ndarray:
@@ -123,6 +138,7 @@ def _decode(listing: Listing, indices: np.ndarray, decoding: Decoding) -> ImageS
             f"{listing.name}: kept as separate classes despite their names: {format_list(alike)}."
         )
     number = {name: label for label, name in enumerate(classes)}
+    fetch = listing.fetch_originals or listing.fetch
     unread = zip(np.flatnonzero(rows < 0).tolist(), indices[rows < 0].tolist(), strict=True)
     return ImageSet(
         name=listing.name,
@@ -133,8 +149,8 @@ def _decode(listing: Listing, indices: np.ndarray, decoding: Decoding) -> ImageS
         columns={key: np.array(values, str)[kept] for key, values in listing.columns.items()},
         skipped=tuple(Skipped(listing.paths[index], causes[index], at) for at, index in unread),
         positions=np.flatnonzero(rows >= 0),
-        _store=store,
-        _rows=rows[rows >= 0],
+        _store=ListedStore(store, rows[rows >= 0], decoding.size, fetch, indices[rows >= 0]),
+        _rows=np.arange(len(kept)),
     )
 
 

@@ -63,13 +63,14 @@ def _subset(part: Part, rows: np.ndarray) -> Part:
         return part
     if isinstance(part, ImageSet):
         return part.subset(rows)
-    kept, file = rows.tolist(), part.file
+    kept, file, originals = rows.tolist(), part.file, part.fetch_originals
     return replace(
         part,
         paths=[part.paths[row] for row in kept],
         labels=[part.labels[row] for row in kept],
         columns={key: [values[row] for row in kept] for key, values in part.columns.items()},
         fetch=lambda indices: part.fetch([kept[index] for index in indices]),
+        fetch_originals=originals and (lambda indices: originals([kept[x] for x in indices])),
         stamp=lambda index: part.stamp(kept[index]),
         file=file and (lambda index: file(kept[index])),
     )

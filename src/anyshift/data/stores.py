@@ -12,6 +12,7 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from anyshift.core.errors import UserError
+from anyshift.data.listing import Fetch
 
 RECORD = np.dtype([("digest", "S16"), ("width", "<i4"), ("height", "<i4")])
 """A record holds a hash of an image's decoded pixels, and its size before resizing."""
@@ -23,6 +24,10 @@ class Store(Protocol):
     def read(self, rows: np.ndarray) -> np.ndarray: ...
 
     def records(self, rows: np.ndarray) -> np.ndarray: ...
+
+    def originals(self, rows: np.ndarray) -> Iterator[Any]:
+        """Yield each row as something that the decoder takes, or as the error that it raised."""
+        return (self.read(rows[at : at + 1])[0] for at in range(len(rows)))
 
 
 def digest(data: Any) -> bytes:
@@ -36,7 +41,7 @@ def batches(count: int, size: int) -> Iterator[np.ndarray]:
         yield np.arange(start, min(start + step, count))
 
 
-class ArrayStore:
+class ArrayStore(Store):
     """This store reads a uint8 array or memory map of shape (n, size, size, 3)."""
 
     def __init__(self, array: np.ndarray, records: np.ndarray | None = None) -> None:
@@ -65,7 +70,7 @@ def release_pages(array: np.ndarray) -> None:
         mapping.madvise(mmap.MADV_DONTNEED)
 
 
-class FileStore:
+class FileStore(Store):
     """This store reads raw images from a file. It holds it open, so clearing the cache is safe."""
 
     def __init__(self, file: IO[bytes], size: int, records: np.ndarray, path: Path | None) -> None:
@@ -100,7 +105,7 @@ class FileStore:
         return self._records[rows]
 
 
-class JoinedStore:
+class JoinedStore(Store):
     """This store reads chosen rows of several stores, end to end."""
 
     def __init__(self, parts: Sequence[tuple[Store, np.ndarray]], size: int) -> None:
@@ -119,9 +124,33 @@ class JoinedStore:
             records[chosen] = store.records(inner)
         return records
 
+    def originals(self, rows: np.ndarray) -> Iterator[Any]:
+        owners = np.searchsorted(self._starts, rows, side="right") - 1
+        for run in np.split(np.arange(len(rows)), np.flatnonzero(np.diff(owners)) + 1):
+            for store, inner, _ in self._route(rows[run]):
+                yield from store.originals(inner)
+
     def _route(self, rows: np.ndarray) -> Iterator[tuple[Store, np.ndarray, np.ndarray]]:
         owners = np.searchsorted(self._starts, rows, side="right") - 1
         for owner in np.unique(owners):
             store, inner = self._parts[owner]
             chosen = owners == owner
             yield store, inner[rows[chosen] - self._starts[owner]], chosen
+
+
+class ListedStore(JoinedStore):
+    """This store reads rows of another, and finds their originals at `indices` of their source."""
+
+    def __init__(
+        self, store: Store, rows: np.ndarray, size: int, fetch: Fetch, indices: np.ndarray
+    ) -> None:
+        super().__init__([(store, rows)], size)
+        self._fetch, self._indices = fetch, indices
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return JoinedStore, (self._parts, self._size)  # a source cannot go to another process
+
+    def originals(self, rows: np.ndarray) -> Iterator[Any]:
+        indices = self._indices[rows]
+        for rising in np.split(indices, np.flatnonzero(np.diff(indices) <= 0) + 1):
+            yield from self._fetch(rising.tolist())

@@ -96,6 +96,7 @@ def trace(pipeline: Pipeline) -> onnx.ModelProto:
 
 def metadata(model: Model) -> dict[str, str]:
     size, interpolation = model.decoding.size, model.decoding.interpolation
+    crop = f"Crop it to the box {region}. " if (region := model.decoding.region) else ""
     return {
         "format": str(FORMAT),
         "site": model.site,
@@ -103,7 +104,7 @@ def metadata(model: Model) -> dict[str, str]:
         "decoding": model.decoding.model_dump_json(),
         "preprocessing": (
             "Turn the picture upright by its EXIF orientation, lay any transparency on white, and "
-            f"convert it to 8-bit RGB. Resize all of it to {size}x{size}, without cropping, with "
+            f"convert it to 8-bit RGB. {crop}Resize all of it to {size}x{size} with "
             f"Pillow's antialiased {interpolation} filter. Feed uint8 (batch, {size}, {size}, 3). "
             "Scaling and normalisation are in the graph."
         ),

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings, merge, validate
-from anyshift.data.decoding import Bands, Decoding, FrameRate
+from anyshift.data.decoding import Bands, Decoding, FrameRate, Region
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.backbones.zoo import DEFAULT_BACKBONE, PRETRAINED, SCRATCH
 from anyshift.methods.base import METHODS
@@ -18,7 +18,7 @@ from anyshift.transforms.augment import Augmentation
 
 USUAL_EPOCHS = 20
 FEWEST_STEPS = 100  # a small set gets more epochs, so that it still takes this many steps
-DECODING = ("deep_pixels", "bands", "frame_rate")  # the settings that the decoder takes
+DECODING = ("deep_pixels", "bands", "frame_rate", "region")  # the settings that the decoder takes
 
 Share = Annotated[float, Field(gt=0, lt=1)]
 
@@ -35,6 +35,11 @@ class TrainSettings(Settings):
     )
     bands: Bands | None = Field(None, description="the [red, green, blue] of more than three bands")
     frame_rate: FrameRate = Field(1.0, description="frames taken from each second of a video")
+    region: Region | None = Field(
+        None,
+        description="the [left, top, right, bottom] of each picture that is read; else all of it",
+        exclude_if=lambda region: region is None,
+    )
     rescale: bool = Field(True, description="bring pretrained kernels to a standard size")
     recalibrate: bool = Field(True, description="fit pretrained batch norms to the source first")
     standardise: bool = Field(False, description="cancel each image's own tint and contrast")

@@ -16,15 +16,16 @@ _HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b
 
 
 def read(
-    file: BinaryIO, window: colours.Window, side: int, max_pixels: int
+    file: BinaryIO, window: colours.Window, side: int | None, max_pixels: int
 ) -> tuple[Image.Image, tuple[int, int]]:
-    """Return the upright image and its full size. A large JPEG comes back nearer to `side`."""
+    """Return the upright image and its full size. A large JPEG comes back nearer to any `side`."""
     image = _open(file)
     size: tuple[int, int] = image.size
     if image.format in ("JPEG", "MPO"):  # large photos decode many times faster at 1/2 to 1/8
         # A progressive file is held at full size even so.
         check_size(*size, max_pixels if image.info.get("progressive") else MAX_PIXELS)
-        image.draft(None, (max(4 * side, 512),) * 2)
+        if side:
+            image.draft(None, (max(4 * side, 512),) * 2)
         check_size(image.width, image.height, max_pixels)
         turn = orientation(image)
         return upright(image, turn), size[::-1] if turn > 4 else size

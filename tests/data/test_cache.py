@@ -9,13 +9,14 @@ import pytest
 from anyshift.core.errors import UserError
 from anyshift.data import Decoding, ImageSet, clear_cache, derive, list_cache, load_images
 from anyshift.data import materialize as module
+from tests.damage import DAMAGES, flip_a_byte
 from tests.data.pictures import SMALL, everything, stack, write
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 
 LOAD = """
 import os, sys
-from anyshift.data import Decoding, cache, load_images
+from anyshift.data import Decoding, load_images, pixel_cache as cache
 {}
 print(load_images(sys.argv[1], Decoding(size=16)).fingerprint)
 """
@@ -93,13 +94,102 @@ def test_two_runs_at_once(folder, decoded):
     assert (everything(images) == stack(10)).all()
 
 
-@pytest.mark.parametrize("pattern", ["index.npz", "*.u8"])
-def test_a_damaged_entry_is_rebuilt(folder, own_cache, pattern):
-    load_images(folder, SMALL)
-    os.truncate(next(own_cache.rglob(pattern)), 100)
+@pytest.mark.parametrize("damage", DAMAGES)
+@pytest.mark.parametrize("packed", [False, True])
+def test_damage_to_any_file_of_the_cache_changes_no_image(folder, own_cache, packed, damage):
+    source = shutil.make_archive(folder, "zip", folder) if packed else folder
+    load_images(source, SMALL)
+    for pattern in ["index.npz", "*.u8", "*.json", "3.png"]:
+        for file in list(own_cache.rglob(pattern)):
+            damage(file)
+        assert (everything(load_images(source, SMALL)) == stack(10)).all(), pattern
+
+
+def test_only_damaged_images_are_decoded_again_even_while_in_use(folder, own_cache, decoded):
+    images = load_images(folder, SMALL)
+    flip_a_byte(next(own_cache.rglob("*.u8")))
+    assert (everything(images) == stack(10)).all()
+    assert (everything(load_images(folder, SMALL)) == stack(10)).all()
+    assert decoded[10:] == [str(folder / "cat/5.png")]
+
+
+def test_damage_that_cannot_be_repaired_is_refused_once(folder, own_cache):
+    images = pickle.loads(pickle.dumps(load_images(folder, SMALL)))
+    flip_a_byte(next(own_cache.rglob("*.u8")))
+    with pytest.raises(UserError, match="run the command again"):
+        everything(images)
     assert (everything(load_images(folder, SMALL)) == stack(10)).all()
 
 
+def test_a_damaged_derived_set_is_made_again(own_cache):
+    inverted = derive(ImageSet.from_arrays(stack(3)), "invert", lambda pixels, _: 255 - pixels)
+    flip_a_byte(next(own_cache.rglob("*.u8")))
+    assert (everything(inverted) == 255 - stack(3)).all()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no permission bits")
+def test_only_the_owner_can_reach_the_pictures_even_in_a_shared_folder(folder, own_cache):
+    (own_cache / "images").mkdir(0o755, parents=True)
+    own_cache.chmod(0o777)
+    load_images(shutil.make_archive(folder, "zip", folder), SMALL)
+    assert [path.stat().st_mode & 0o777 for path in own_cache.iterdir()] == [0o700] * 2
+    assert own_cache.stat().st_mode & 0o777 == 0o777
+
+
+def sources():
+    return sorted(os.path.basename(entry.source) for entry in list_cache())  # noqa: PTH119
+
+
+def test_the_least_recently_used_entry_makes_room(folder, tmp_path, monkeypatch):
+    a, b, c = (shutil.copytree(folder, tmp_path / name) for name in "abc")
+    load_images(a, SMALL)
+    monkeypatch.setenv("ANYSHIFT_CACHE_GB", str(2.5 * list_cache()[0].bytes / 1e9))
+    load_images(b, SMALL)
+    for entry in list_cache():  # a file system's clock may be coarse
+        os.utime(entry.path / "about.json", (1, 1))
+    load_images(a, SMALL)
+    load_images(c, SMALL)
+    assert sources() == ["a", "c"]
+
+
+def test_what_is_in_use_is_dropped_only_afterwards(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("ANYSHIFT_CACHE_GB", "0")
+    images = load_images(shutil.make_archive(tmp_path / "held", "zip", folder), SMALL)
+    subprocess.run([sys.executable, "-c", LOAD.format(""), folder], check=True)
+    assert sources() == ["data", "held.zip", "held.zip"]
+    assert (everything(images) == stack(10)).all()
+    del images
+    load_images(folder, SMALL)
+    assert sources() == ["data"]
+
+
+def test_no_copy_outlives_its_source(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    archive = shutil.make_archive(folder / "packed", "zip", other)
+    load_images(archive, SMALL)
+    derive(load_images(folder, SMALL), "invert", lambda pixels, _: 255 - pixels)
+    assert len(list_cache()) == 4
+    shutil.rmtree(folder)
+    load_images(other, SMALL)
+    assert sources() == ["other"]
+
+
+@pytest.mark.parametrize("text", ["lots", "-1", "nan", "inf"])
+def test_a_limit_that_is_no_number_of_gigabytes_is_refused(folder, monkeypatch, text):
+    monkeypatch.setenv("ANYSHIFT_CACHE_GB", text)
+    with pytest.raises(UserError, match="ANYSHIFT_CACHE_GB"):
+        load_images(folder, SMALL)
+
+
+def test_clearing_needs_neither_lock_files_nor_records(folder, own_cache):
+    load_images(folder, SMALL)
+    for file in [*own_cache.rglob("*.lock"), *own_cache.rglob("*.json")]:
+        file.unlink()  # Windows removes a lock's file on release
+    assert clear_cache() > 10 * 16 * 16 * 3
+    assert not list(own_cache.rglob("*.u8"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows keeps a file that is open")
 def test_clearing_spares_sets_in_use(folder):
     images = load_images(folder, SMALL)
     (entry,) = list_cache()

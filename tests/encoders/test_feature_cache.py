@@ -63,9 +63,10 @@ def test_features_are_listed_and_cleared(probe, encoded, tiny_siglip):
     assert encoded == [5, 5]
 
 
-def test_a_damaged_cache_costs_only_time(probe, encoded, tmp_path, caplog):
+def test_a_damaged_cache_costs_only_time(probe, encoded, tmp_path):
     before = embed(probe, X)
     for store in tmp_path.rglob("vectors.sqlite"):
         store.write_bytes(b"rubbish" * 200)
     assert torch.equal(embed(probe, X), before)
-    assert "Features are not being cached" in caplog.text
+    assert torch.equal(embed(probe, X), before)
+    assert encoded == [5, 5]

@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import threading
 from collections import Counter
 
@@ -17,6 +18,7 @@ from anyshift.serving import records
 from anyshift.serving.app import create_app
 from anyshift.serving.queue import RequestQueue
 from anyshift.serving.records import Collection, PredictionLog, Records
+from anyshift.serving.state import StreamStore
 from anyshift.serving.streams import Streams
 from tests.serving.models import NAMES, answers, noise, png, tiny_model
 
@@ -144,3 +146,16 @@ async def test_a_full_folder_loses_no_file_and_no_answer(tmp_path, monkeypatch, 
     files[0].unlink()
     await client.post("/predict", files=form(noise(2, seed=1)))
     assert len(list(tmp_path.iterdir())) == 3 and all(file.exists() for file in files[1:])
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no permission bits")
+async def test_only_the_owner_can_read_the_log_the_collection_and_the_state(tmp_path):
+    (tmp_path / "kept").mkdir(0o755)
+    log, store = tmp_path / "log.jsonl", StreamStore(tmp_path / "state", {"source": 0})
+    kept = Records(PredictionLog(log), Collection(tmp_path / "kept", 1))
+    log.unlink()  # as rotation does
+    client = connect(Streams(tiny_model(), min_confidence=0.999), records=kept)
+    await client.post("/predict", files=form(noise(2)))
+    store.close()
+    paths = [log, *(tmp_path / "kept").iterdir(), *store.folders.values()]
+    assert [path.stat().st_mode & 0o077 for path in paths] == [0] * 4

@@ -18,7 +18,7 @@ app = typer.Typer(
 def list_entries(json: Json = False) -> None:
     """Show what is cached, the most recently used first."""
     from anyshift.core.files import cache_root
-    from anyshift.data import list_cache
+    from anyshift.data.cache import cache_limit, list_cache
 
     entries = list_cache()
     if json:
@@ -35,7 +35,8 @@ def list_entries(json: Json = False) -> None:
     ]
     if rows:
         print_table(["source", "form", "on disk", "last used"], rows)
-    echo(f"{_megabytes(sum(entry.bytes for entry in entries))} in {cache_root()}")
+    used, limit = sum(entry.bytes for entry in entries), cache_limit(entries)
+    echo(f"{_megabytes(used)} in {cache_root()}, whose limit is {_megabytes(limit)}")
 
 
 @app.command()

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,13 @@ _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be",
 def cache_root() -> Path:
     """Return the folder for what anyshift can rebuild: `$ANYSHIFT_CACHE`, or the user's cache."""
     return Path(os.environ.get("ANYSHIFT_CACHE") or platformdirs.user_cache_dir("anyshift"))
+
+
+def make_private_folder(folder: Path) -> None:
+    """Make a folder that only its owner can open, or close the one that exists to others."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some file systems, such as FAT, have no permissions
+        folder.chmod(0o700)
 
 
 def decode_text(raw: bytes, name: str, encoding: str | None = None) -> str:

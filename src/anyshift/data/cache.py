@@ -1,34 +1,35 @@
-"""The disk cache of decoded images.
+"""The disk cache's entries: their folders, their locks, and the limit on their total size.
 
-An entry is a folder with a file of pixels that only grows, and an index that is replaced whole.
-A row counts once the index names it, so a kill loses at most the work since the last index, and
-a reader's rows never change under it. Writers take turns through a lock that dies with them.
+An entry is a folder of decoded pixels, of an unpacked archive or of features. Writers take turns
+through a lock that dies with them. Whatever is dropped or damaged is rebuilt when it is needed.
 """
 
 import json
 import logging
+import math
 import os
 import shutil
-import time
 import uuid
-import zipfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
 from anyshift.core.errors import UserError
-from anyshift.core.files import atomic, cache_root, read_json, write_json
-from anyshift.data.stores import RECORD, FileStore, digest
+from anyshift.core.files import cache_root, make_private_folder, write_json
+from anyshift.data.array_cache import shrink
+from anyshift.data.stores import digest
 
 log = logging.getLogger(__name__)
 
 FORMAT = 2  # raise it when the files change, or when the decoder gives other pixels
-SAVE_INTERVAL = 20.0  # seconds of decoding that a kill may cost
+DEFAULT_GIGABYTES = 20
+UNPACKED = "unpacked.json"  # records the `bytes` in an entry's subfolder, which are slow to count
 
 _KINDS = ("images", "archives", "features")
 _ABOUT = "about.json"
@@ -44,20 +45,45 @@ class CacheEntry:
     used: float
 
 
+class Claim:
+    """While a claim exists, no process drops its entry to make room."""
+
+    def __init__(self, folder: Path) -> None:
+        lock = FileLock(folder / f"{uuid.uuid4().hex}.claim", thread_local=False)
+        lock.acquire()
+        self._finalizer = weakref.finalize(self, _give_up, lock)
+
+    def release(self) -> None:
+        self._finalizer()
+
+
+def _give_up(lock: Any) -> None:
+    lock.release()
+    with suppress(OSError):
+        Path(lock.lock_file).unlink()
+
+
 @contextmanager
-def locked_entry(kind: str, key: Any, source: str, size: int | None = None) -> Iterator[Path]:
-    """Yield the folder for `key`, which no other process writes to until the block ends."""
+def locked_entry(
+    kind: str, key: Any, source: str, size: int | None = None, origin: str | None = None
+) -> Iterator[Path]:
+    """Yield the folder for `key`, which no other process writes to until the block ends.
+
+    The entry is dropped once there is nothing at the absolute path `origin`.
+    """
     folder = cache_root() / kind / digest(json.dumps([FORMAT, key]).encode()).hex()
-    lock = _lock(folder)
+    lock, about = _lock(folder), {"source": source, "size": size, "origin": origin}
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        cache_root().mkdir(0o700, parents=True, exist_ok=True)  # one that exists may be shared
+        make_private_folder(folder.parent)
         try:
             lock.acquire(timeout=2)
         except Timeout:
             log.info(f"Waiting for another process that is caching {source}")
             lock.acquire()
-        if not (folder / _ABOUT).exists():
-            write_json(folder / _ABOUT, {"format": FORMAT, "source": source, "size": size})
+        make_private_folder(folder)
+        if read_record(folder / _ABOUT) != about:
+            write_json(folder / _ABOUT, about)
         os.utime(folder / _ABOUT)
         yield folder
     except OSError as error:
@@ -73,106 +99,121 @@ def cache_error(error: OSError) -> UserError:
     )
 
 
-def _lock(folder: Path) -> FileLock:
-    return FileLock(folder.with_suffix(".lock"))
-
-
-class PixelCache:
-    """A pixel cache holds the images of one locked entry, each under a 16-byte key."""
-
-    def __init__(self, folder: Path, size: int) -> None:
-        self._index, self._size = folder / "index.npz", size
-        try:
-            with self._index.open("rb") as file, np.load(file) as index:
-                self._keys, self._records = index["keys"], index["records"]
-                self._pixels = folder / str(index["pixels"])
-            intact = self._pixels.stat().st_size >= self._length()
-        except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            intact = False
-        if not intact:
-            self.reset()
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def reset(self) -> None:
-        """Start a new file of pixels. A process that has the old one open keeps reading it."""
-        self._index.unlink(missing_ok=True)
-        for old in self._index.parent.glob("*.u8"):
-            with suppress(PermissionError):  # Windows keeps files that are open
-                old.unlink()
-        self._keys, self._records = np.empty(0, "S16"), np.empty(0, RECORD)
-        self._pixels = self._index.with_name(f"{uuid.uuid4().hex}.u8")
-        self._pixels.touch()
-
-    def find(self, keys: np.ndarray) -> np.ndarray:
-        """Return the row of each key, or -1 if it is absent."""
-        if not len(self):
-            return np.full(len(keys), -1)
-        order = self._keys.argsort()
-        rows = order[np.searchsorted(self._keys, keys, sorter=order).clip(max=len(self) - 1)]
-        return np.where(self._keys[rows] == keys, rows, -1)
-
-    def extend(self, images: Iterator[tuple[bytes, np.ndarray, tuple[int, int]]]) -> None:
-        """Add each (key, pixels, original size). What was added stays if this is interrupted."""
-        added: list[tuple[bytes, tuple[bytes, int, int]]] = []
-        saved = time.monotonic()
-        with self._pixels.open("rb+") as file:
-            file.truncate(self._length())  # a killed writer may have left rows with no index
-            file.seek(self._length())
-            try:
-                for key, pixels, size in images:
-                    file.write(pixels.data)
-                    added.append((key, (digest(pixels), *size)))
-                    if time.monotonic() - saved > SAVE_INTERVAL:
-                        batch, added, saved = added, [], time.monotonic()
-                        self._save(file, batch)
-            finally:
-                self._save(file, added)
-
-    def store(self) -> FileStore:
-        return FileStore.open(self._pixels, self._size, self._records)
-
-    def _length(self) -> int:
-        return len(self) * self._size * self._size * 3
-
-    def _save(self, pixels: Any, added: list[tuple[bytes, tuple[bytes, int, int]]]) -> None:
-        if not added:
-            return
-        pixels.flush()
-        os.fsync(pixels.fileno())
-        keys = np.concatenate([self._keys, np.array([key for key, _ in added], "S16")])
-        records = np.concatenate([self._records, np.array([row for _, row in added], RECORD)])
-        with atomic(self._index) as temporary, temporary.open("wb") as file:
-            np.savez(file, keys=keys, records=records, pixels=self._pixels.name)
-        self._keys, self._records = keys, records
-
-
 def list_cache() -> list[CacheEntry]:
     """List the decoded image sets, unpacked archives and features, the last used first."""
     entries = []
-    for about in (path for kind in _KINDS for path in cache_root().glob(f"{kind}/*/{_ABOUT}")):
-        with suppress(OSError, UserError, KeyError):  # another process may be changing it
-            values, folder, used = read_json(about), about.parent, about.stat().st_mtime
-            entries.append(
-                CacheEntry(folder, values["source"], values["size"], _bytes(folder), used)
-            )
+    for folder in (path for kind in _KINDS for path in cache_root().glob(f"{kind}/*/")):
+        with suppress(OSError):  # another process may be changing it
+            about = read_record(folder / _ABOUT)
+            used = (folder / _ABOUT).stat().st_mtime if about else 0.0
+            source = about.get("source", "unknown")
+            entries.append(CacheEntry(folder, source, about.get("size"), _bytes(folder), used))
     return sorted(entries, key=lambda entry: -entry.used)
 
 
 def clear_cache() -> int:
     """Delete every entry that is not being written, and return the bytes freed."""
     freed = 0
-    for lock in [path for kind in _KINDS for path in cache_root().glob(f"{kind}/*.lock")]:
-        folder = lock.with_suffix("")
+    for entry in list_cache():
         try:
-            with _lock(folder).acquire(timeout=0):
-                freed += _bytes(folder)
-                shutil.rmtree(folder, ignore_errors=True)
+            with _lock(entry.path).acquire(timeout=0):
+                freed += _drop(entry)
         except Timeout:
-            log.warning(f"Kept {folder}: another process is writing to it.")
+            log.warning(f"Kept {entry.path}: another process is writing to it.")
     return freed
 
 
+def cache_limit(entries: list[CacheEntry]) -> int:
+    """Return the most bytes that the cache, which now holds `entries`, may keep."""
+    if not (text := os.environ.get("ANYSHIFT_CACHE_GB")):
+        free = shutil.disk_usage(cache_root()).free if cache_root().is_dir() else math.inf
+        return int(min(DEFAULT_GIGABYTES * 1e9, (free + sum(x.bytes for x in entries)) / 2))
+    with suppress(ValueError, OverflowError):
+        if (limit := int(float(text) * 1e9)) >= 0:
+            return limit
+    raise UserError(f"ANYSHIFT_CACHE_GB is '{text}'. Set it to a number of gigabytes, such as 50.")
+
+
+def trim_cache() -> int:
+    """Drop the entries whose source is gone, and then the least recently used beyond the limit.
+
+    Return how many bytes a writer may add before it has to call this again.
+    """
+    entries = list_cache()
+    limit = cache_limit(entries)
+    margin, sizes = limit // 100, {entry: entry.bytes for entry in entries}
+
+    def holds_features(entry: CacheEntry) -> bool:
+        return entry.path.parent.name == "features"
+
+    for entry in filter(_source_is_gone, entries):
+        with suppress(OSError), _lock(entry.path).acquire(timeout=0):
+            # A reader keeps a file of pixels open, but it opens an archive's files by name.
+            if entry.path.parent.name == "images" or not _is_claimed(entry):
+                sizes[entry] -= _drop(entry)
+
+    # Features take far longer to make than pixels. So the smallest entries of them go last, and
+    # images that are in use, which cannot go, do not push them below a quarter of the limit.
+    for entry in sorted(entries, key=lambda x: (holds_features(x) and x.bytes < margin, x.used)):
+        excess = sum(sizes.values()) + margin - limit
+        if excess <= 0:
+            return margin
+        if holds_features(entry):
+            excess = min(excess, sum(sizes[x] for x in filter(holds_features, sizes)) - limit // 4)
+        with suppress(OSError), _lock(entry.path).acquire(timeout=0):
+            if excess <= 0 or not sizes[entry] or _is_claimed(entry):
+                continue
+            if holds_features(entry) and excess < entry.bytes and shrink(entry.path, excess):
+                sizes[entry] = _bytes(entry.path)
+            else:
+                sizes[entry] -= _drop(entry)
+    if sum(sizes.values()) > limit:
+        _say_limit_is_passed()
+    return margin
+
+
+@cache  # once, and not for each batch
+def _say_limit_is_passed() -> None:
+    log.info(
+        "The images in use do not fit the cache's limit, so a later command may decode them again. "
+        "To keep them, set ANYSHIFT_CACHE_GB to more gigabytes than `anyshift cache list` shows."
+    )
+
+
+def _lock(folder: Path) -> FileLock:
+    return FileLock(folder.with_suffix(".lock"))
+
+
+def _is_claimed(entry: CacheEntry) -> bool:
+    try:
+        for path in entry.path.glob("*.claim"):  # a killed process leaves its own, unlocked
+            with FileLock(path, timeout=0):
+                pass
+    except Timeout:
+        return True
+    return False
+
+
+def _source_is_gone(entry: CacheEntry) -> bool:
+    origin = read_record(entry.path / _ABOUT).get("origin")
+    return isinstance(origin, str) and not os.path.exists(origin)  # noqa: PTH110 (Path's raises)
+
+
+def _drop(entry: CacheEntry) -> int:
+    """Delete a locked entry, and return the bytes freed. Windows keeps the files that are open."""
+    shutil.rmtree(entry.path, ignore_errors=True)
+    return entry.bytes - _bytes(entry.path)
+
+
+def read_record(path: Path) -> dict[str, Any]:
+    """Read one of an entry's JSON files. A missing or damaged one is empty."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
 def _bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    unpacked = read_record(folder / UNPACKED).get("bytes", 0)
+    files = folder.glob("*") if unpacked else folder.rglob("*")
+    return unpacked + sum(path.stat().st_size for path in files if path.is_file())

@@ -5,16 +5,18 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from anyshift.core.files import cache_root
 from anyshift.core.progress import progress
-from anyshift.data.cache import PixelCache, cache_error, locked_entry
+from anyshift.data.cache import cache_error, locked_entry, trim_cache
 from anyshift.data.decoding import Decoded, Decoding, UnreadableImage, decode_with_size
 from anyshift.data.imageset import ImageSet
 from anyshift.data.listing import Listing
+from anyshift.data.pixel_cache import Keyed, PixelCache
 from anyshift.data.stores import RECORD, ArrayStore, FileStore, Store, batches, digest
 
 Row = tuple[int, np.ndarray, tuple[int, int]]
@@ -43,14 +45,21 @@ def materialize(
     splits = listing.columns.get("split")
     part = sorted({splits[index] for index in indices}) if splits else []
     key = [listing.origin, part, decoding.model_dump()]
-    with locked_entry("images", key, listing.origin, decoding.size) as folder:
+
+    def remake(damaged: np.ndarray) -> Iterator[np.ndarray]:
+        again = _decode_all(listing, indices[np.isin(rows, damaged)], decoding, {})
+        return (pixels for _, pixels, _ in again)
+
+    with locked_entry("images", key, listing.origin, decoding.size, listing.origin) as folder:
         cache = PixelCache(folder, decoding.size)
         if len(cache) > 2 * np.count_nonzero(cache.find(keys[indices]) >= 0):
             cache.reset()  # most of it is of files that have since changed or gone
         missing = indices[cache.find(keys[indices]) < 0]
         images = _decode_all(listing, missing, decoding, causes)
         cache.extend((keys[index], pixels, size) for index, pixels, size in images)
-        return cache.store(), cache.find(keys[indices]), causes
+        store, rows = cache.store(remake), cache.find(keys[indices])
+    trim_cache()
+    return store, rows, causes
 
 
 def derive(
@@ -69,13 +78,14 @@ def derive(
     resizing = decoding.model_copy(update={"deep_pixels": "stretch"})  # a range was already applied
     keys = np.char.mod("%d", np.arange(len(images))).astype("S16")
 
-    def transformed(done: int) -> Iterator[tuple[bytes, np.ndarray, tuple[int, int]]]:
-        with progress(f"Preparing {key}", len(images), done) as advance:
+    def transformed(rows: np.ndarray) -> Iterator[Keyed]:
+        wanted = np.isin(np.arange(len(images)), rows)
+        with progress(f"Preparing {key}", len(images), len(images) - len(rows)) as advance:
             for batch in batches(len(images), images.decoding.size):
-                if batch[-1] < done:
+                if not wanted[batch].any():
                     continue
                 for index, image in zip(batch, transform(images.pixels(batch), batch), strict=True):
-                    if index < done:
+                    if not wanted[index]:
                         continue
                     if image.shape == (size, size, 3) and image.dtype == np.uint8:
                         yield keys[index], np.ascontiguousarray(image), (size, size)
@@ -84,10 +94,18 @@ def derive(
                 advance(len(batch))
 
     entry = [images.content_key, key, decoding.model_dump()]
-    with locked_entry("images", entry, f"{images.name} ({key})", size) as folder:
+    with locked_entry("images", entry, f"{images.name} ({key})", size, _origin(images)) as folder:
         cache = PixelCache(folder, size)
-        cache.extend(transformed(len(cache)))
-        return images.replace(decoding=decoding, _store=cache.store(), _rows=np.arange(len(images)))
+        cache.extend(transformed(np.arange(len(cache), len(images))))
+        store = cache.store(lambda damaged: (pixels for _, pixels, _ in transformed(damaged)))
+    trim_cache()
+    return images.replace(decoding=decoding, _store=store, _rows=np.arange(len(images)))
+
+
+def _origin(images: ImageSet) -> str | None:
+    """Return the file that holds the set's first image, if there is one."""
+    path = Path(images.paths[0] if len(images) else "")
+    return next((str(x.resolve()) for x in (path, *path.parents) if os.path.isfile(x)), None)  # noqa: PTH113
 
 
 def _decode_all(
@@ -134,7 +152,7 @@ def _temporary_store(images: Iterator[Row], most: int, size: int) -> Store:
         return ArrayStore(array, np.array(records, RECORD))
     records = []
     try:
-        cache_root().mkdir(parents=True, exist_ok=True)  # the system's folder is often in memory
+        cache_root().mkdir(0o700, parents=True, exist_ok=True)  # the system's is often in memory
         file = tempfile.TemporaryFile(dir=cache_root())  # noqa: SIM115 (the store closes it)
         for _, pixels, original in images:
             file.write(pixels.data)

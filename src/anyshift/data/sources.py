@@ -1,7 +1,6 @@
 """Telling what kind of source something is, and handing it to its reader."""
 
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -9,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from anyshift.core.errors import UserError
-from anyshift.core.files import read_json, write_json
-from anyshift.data.archives import ARCHIVE_SUFFIXES, extract_archive
-from anyshift.data.cache import locked_entry
+from anyshift.data.archives import ARCHIVE_SUFFIXES
 from anyshift.data.decoding import is_array
 from anyshift.data.imageset import ImageSet
-from anyshift.data.listing import Listing, file_stamp
+from anyshift.data.listing import Listing
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list
 from anyshift.data.readers import arrays, hub, memory
@@ -23,6 +20,7 @@ from anyshift.data.readers.folders import read_folder
 from anyshift.data.readers.manifests import read_manifest
 from anyshift.data.readers.scan import is_image, scan, suffix
 from anyshift.data.readers.snapshots import snapshot
+from anyshift.data.unpacking import read_unpacked
 
 Hint = Sequence[str] | None
 
@@ -132,7 +130,7 @@ def _read_path(source: str | os.PathLike[str], hint: Hint) -> Listing:
         case "npy":
             return arrays.read_npy(path, hint)
         case "npz":
-            return arrays.read_npz(path, _unpacked(path), hint)
+            return read_unpacked(path, lambda folder: arrays.read_npz(path, folder, hint))
         case ending if ending in _ADVICE:
             raise UserError(f"{path}: .{ending} files are not read. {_ADVICE[ending]}")
     return read_manifest(manifest, hint)
@@ -160,25 +158,12 @@ def _read_parquet(source: Manifest, name: str, files: list[Path], hint: Hint) ->
 
 def _read_archive(archive: Manifest, hint: Hint) -> Listing:
     path = Path(archive)
-    folder, name = _unpacked(path), composed(Path(path.stem).stem)
-    listing = _read_directory(replace(archive, path=folder), name, str(path), hint)
-    paths = [file.replace(str(folder), str(path), 1) for file in listing.paths]
-    marks = {file.replace(str(folder), str(path), 1): x for file, x in listing.marks.items()}
-    return replace(listing, paths=paths, marks=marks, origin=str(path.resolve()))
 
+    def read(folder: Path) -> Listing:
+        name = composed(Path(path.stem).stem)
+        listing = _read_directory(replace(archive, path=folder), name, str(path), hint)
+        paths = [file.replace(str(folder), str(path), 1) for file in listing.paths]
+        marks = {file.replace(str(folder), str(path), 1): x for file, x in listing.marks.items()}
+        return replace(listing, paths=paths, marks=marks, origin=str(path.resolve()))
 
-def _unpacked(archive: Path) -> Path:
-    """Return the archive's folder in the cache. It is unpacked again only if it has changed."""
-    origin, stamp = str(archive.resolve()), file_stamp(archive)
-    with locked_entry("archives", origin, origin) as entry:
-        folder, done = entry / "files", entry / "unpacked.json"
-        if not (done.exists() and folder.exists() and read_json(done) == stamp):
-            done.unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
-            try:
-                extract_archive(archive, folder)
-            except UserError:
-                shutil.rmtree(entry, ignore_errors=True)
-                raise
-            write_json(done, stamp)
-        return folder
+    return read_unpacked(path, read)

@@ -108,8 +108,9 @@ class Files:
         rows = [("path", "label", "domain"), *numbered]
         csv.writer(table, quoting=csv.QUOTE_ALL).writerows(rows)
         with locked_entry("archives", _digest(table.getvalue()), f"list of {self.name}") as folder:
-            if not (path := folder / "images.csv").exists():
-                write_text(path, table.getvalue())
+            path, content = folder / "images.csv", table.getvalue()
+            if not path.exists() or path.read_bytes() != content.encode(errors="backslashreplace"):
+                write_text(path, content)
         return path
 
 

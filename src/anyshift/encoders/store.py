@@ -1,9 +1,8 @@
-"""Embeddings on disk, so that nothing passes through a frozen encoder twice."""
+"""Features on disk, so that nothing passes through a frozen encoder twice."""
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,55 +10,66 @@ import torch
 from torch import Tensor
 
 from anyshift.core.errors import UserError
-from anyshift.data.cache import locked_entry
+from anyshift.data.array_cache import FILE, read_arrays, write_arrays
+from anyshift.data.cache import locked_entry, trim_cache
 
 log = logging.getLogger(__name__)
 
 
 class VectorStore:
-    """Float32 vectors under 16-byte keys. A store that cannot be used is merely empty."""
+    """Arrays of any dtype and length, under 16-byte keys.
+
+    An array that is damaged, or was dropped to keep the cache within its limit, is made again.
+    A store that cannot be used is merely empty.
+    """
 
     def __init__(self, key: Any, source: str, size: int | None) -> None:
         self.entry = ("features", key, source, size)
         self.usable = True
+        self._rebuilt = False
+        self._room = 0  # bytes that may be added before the cache is trimmed
+
+    def arrays(
+        self, keys: Sequence[bytes], make: Callable[[list[int]], Iterable[np.ndarray]]
+    ) -> list[np.ndarray]:
+        """Return a flat array for each key. `make` gets the positions of the missing ones.
+
+        The arrays may be read-only. A key that is given twice is made once.
+        """
+        found = self._attempt(read_arrays, keys) or {}
+        if missing := {key: index for index, key in enumerate(keys) if key not in found}:
+            positions = sorted(missing.values())
+            rows = zip(positions, make(positions), strict=True)
+            made = {keys[index]: row.ravel() for index, row in rows}
+            self._room -= self._attempt(write_arrays, made) or 0
+            if self._room < 0:
+                self._room = trim_cache()
+            found |= made
+        return [found[key] for key in keys]
 
     def get_or_make(self, keys: Sequence[bytes], make: Callable[[list[int]], Tensor]) -> Tensor:
-        """Return a row for each key, on the CPU. `make` gets the positions of the missing ones."""
-        found = self._read(keys)
-        if missing := [index for index, key in enumerate(keys) if key not in found]:
-            rows = make(missing).float().cpu().numpy()
-            made = {keys[index]: row.tobytes() for index, row in zip(missing, rows, strict=True)}
-            self._write(made)
-            found |= made
-        return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))
+        """Do as `arrays` does for vectors of one length, and return them as float32 rows."""
+        rows = self.arrays(keys, lambda missing: make(missing).float().cpu().numpy())
+        return torch.from_numpy(np.stack(rows))
 
-    def _read(self, keys: Sequence[bytes]) -> dict[bytes, bytes]:
-        query = "SELECT key, vector FROM vectors WHERE key = ?"
-        with self._forgiving():
-            if self.usable:
-                with self._database() as database:
-                    return dict(row for key in keys for row in database.execute(query, (key,)))
-        return {}
-
-    def _write(self, rows: Mapping[bytes, bytes]) -> None:
-        with self._forgiving():
-            if self.usable:
-                with self._database() as database, database:
-                    database.executemany("REPLACE INTO vectors VALUES (?, ?)", rows.items())
-
-    @contextmanager
-    def _database(self) -> Iterator[sqlite3.Connection]:
-        with (
-            locked_entry(*self.entry) as folder,
-            closing(sqlite3.connect(folder / "vectors.sqlite")) as database,
-        ):
-            database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector)")
-            yield database
-
-    @contextmanager
-    def _forgiving(self) -> Iterator[None]:
+    def _attempt(self, action: Callable[..., Any], argument: Any) -> Any:
+        """Run `action` on the entry, or return None. A damaged file is replaced once."""
+        if not self.usable:
+            return None
         try:
-            yield
-        except (sqlite3.Error, UserError) as error:
+            with locked_entry(*self.entry) as folder:
+                try:
+                    return action(folder, argument)
+                except (sqlite3.Error, UnicodeError) as error:
+                    code = getattr(error, "sqlite_errorcode", None)
+                    if self._rebuilt or code in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_TOOBIG):
+                        raise
+                    log.info(f"The cached features of {self.entry[2]} are damaged, and made again.")
+                    self._rebuilt = True
+                    for file in folder.glob(f"{FILE}*"):
+                        file.unlink()
+                    return action(folder, argument)
+        except (sqlite3.Error, UnicodeError, UserError) as error:
             self.usable = False
             log.warning(f"Features are not being cached ({error}). Try `anyshift cache clear`.")
+            return None

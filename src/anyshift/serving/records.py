@@ -4,11 +4,13 @@ import hashlib
 import io
 import json
 import logging
+import os
 import tempfile
 import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import BinaryIO
 
 from PIL import Image, UnidentifiedImageError
 
@@ -35,7 +37,7 @@ class PredictionLog:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not is_stream(path):
-                with path.open("ab+") as file:  # a server that was killed may have cut a line off
+                with _open_private(path) as file:  # a killed server may have cut a line off
                     file.seek(max(file.tell() - 1, 0))
                     file.write(b"" if file.read(1) in b"\n" else b"\n")
         except OSError as error:
@@ -51,8 +53,8 @@ class PredictionLog:
         }
         rows = zip(answers.predictions, files, strict=True)
         lines = (json.dumps(shared | x.model_dump() | {"collected": file}) for x, file in rows)
-        with self.path.open("a", encoding="utf-8") as out:
-            out.write("".join(f"{line}\n" for line in lines))
+        with self.path.open("ab") if is_stream(self.path) else _open_private(self.path) as out:
+            out.write("".join(f"{line}\n" for line in lines).encode())
 
 
 class Collection:
@@ -64,7 +66,7 @@ class Collection:
     def __init__(self, folder: Path, megabytes: float) -> None:
         self.folder, self.megabytes = folder, megabytes
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(0o700, parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=folder).close()
             self._recount()
         except OSError as error:
@@ -85,6 +87,7 @@ class Collection:
                 way_out = "Move its images away, or raise --max-collect-mb"
                 raise OSError(f"{self.folder} has reached its {self.megabytes:g} MB. {way_out}")
             with atomic(path) as temporary:
+                temporary.touch(0o600)
                 temporary.write_bytes(content)
             self.free -= size
         return path.name
@@ -125,6 +128,11 @@ class Records:
             self._warned.add(flag)
             log.warning(f"--{flag} is losing answers, which /metrics counts from now on: {error}.")
         return flag
+
+
+def _open_private(path: Path) -> BinaryIO:
+    """Open a file to add to it. If it is new, only its owner can read it."""
+    return open(path, "ab+", opener=lambda name, flags: os.open(name, flags, 0o600))
 
 
 def _suffix(content: bytes) -> str:

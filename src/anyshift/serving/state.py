@@ -14,6 +14,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from anyshift.core.errors import UserError
+from anyshift.core.files import make_private_folder
 from anyshift.encoders.tensors import read_tensors, write_tensors
 from anyshift.model.predictor import State
 from anyshift.serving.schema import Refusal
@@ -48,7 +49,7 @@ class StreamStore:
         try:
             with ExitStack() as locks:
                 for folder in self.folders.values():
-                    folder.mkdir(parents=True, exist_ok=True)
+                    make_private_folder(folder)
                     locks.enter_context(FileLock(folder / ".lock", timeout=0, thread_local=False))
                 self._locks = locks.pop_all()
         except Timeout:

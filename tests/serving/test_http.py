@@ -195,7 +195,7 @@ async def test_the_token_guards_everything_about_the_model(model):
         for header in (b"", b"Bearer s3cre", "Bearer é".encode()):
             response = await client.request(*route.split(), headers={b"authorization": header})
             assert response.status_code == 401
-    for path in ("/", "/health", "/openapi.json"):
+    for path in ("/", "/page.css", "/page.js", "/health", "/openapi.json"):
         response = await client.get(path)
         assert response.status_code == 200 and NAMES[1] not in response.text
     info = (await client.get("/model", headers={"authorization": "Bearer s3cret"})).json()
@@ -204,8 +204,8 @@ async def test_the_token_guards_everything_about_the_model(model):
 
 async def test_the_page_and_the_openapi_document(model):
     client = connect(model)
-    page = (await client.get("/")).text
-    assert "Drop pictures" in page and "HTML" not in page  # no innerHTML and its kin
+    page, script = [(await client.get(path)).text for path in ("/", "/page.js")]
+    assert "Drop pictures" in page and "HTML" not in script  # no innerHTML and its kin
     predict = (await client.get("/openapi.json")).json()["paths"]["/predict"]["post"]
     assert set(predict["requestBody"]["content"]) == {"multipart/form-data", "image/*"}
 

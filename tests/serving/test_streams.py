@@ -114,6 +114,8 @@ def test_drift_is_measured_to_the_nearest_source_image():
     assert drift(5, 6).score == 0  # one class alone is no drift
     assert drift(55, 70).score == 0.5  # 15° is beyond half of the source, and 30° beyond all
     assert drift(240).score == 1
+    levels = [drift(55, 70, times=5), drift(55, 70, times=50), drift(240)]
+    assert [x.level for x in levels] == ["none", "moderate", "strong"]  # ten may be 0.5 by chance
     assert drift(185, 240, 270).distance == pytest.approx(0.5 / usual, 1e-4)  # the median is 60°
 
 

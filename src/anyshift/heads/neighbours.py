@@ -3,11 +3,16 @@
 Unlike a distance between means, this finds no shift when a camera merely sees only one class.
 """
 
+from typing import Literal
+
 import numpy as np
 import torch
 
 FAMILIAR = 0.95  # the share of the source's own images that count as familiar
 CHUNK = 4096  # rows compared at once
+MODERATE_SHIFT, STRONG_SHIFT = 0.2, 0.6  # these choose a word, and were not fitted to any data
+
+ShiftLevel = Literal["none", "moderate", "strong"]
 
 
 class SourceNeighbours:
@@ -45,6 +50,12 @@ class SourceNeighbours:
     def relative_to_median(self, distances: np.ndarray) -> np.ndarray:
         """Return each distance over the source's own median, which is shown as `distance`."""
         return distances / max(float(np.median(self._own)), 1e-6)
+
+
+def shift_level(shift: float, images: int) -> ShiftLevel:
+    """Return a word for the shift of so many images, less two standard errors of chance."""
+    least = shift - 2 / np.sqrt(3 * images)  # without a shift, the images' ranks are uniform
+    return "strong" if least >= STRONG_SHIFT else "moderate" if least >= MODERATE_SHIFT else "none"
 
 
 def unit(rows: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Query, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse, PlainTextResponse
+from fastapi.responses import JSONResponse, PlainTextResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from fastapi_offline import FastAPIOffline
 from PIL import Image
@@ -16,14 +16,16 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.types import ASGIApp
 
 from anyshift.core.errors import suggest
+from anyshift.core.style import style_sheet
 from anyshift.model.site import NotFinite
 from anyshift.serving.metrics import Metrics, Observed
 from anyshift.serving.queue import RequestQueue
-from anyshift.serving.records import Records
+from anyshift.serving.records import NOVEL, Records
 from anyshift.serving.schema import STREAM_NAME, Answers, ModelInfo, Problem, Refusal, StreamStatus
 from anyshift.serving.streams import Streams
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src blob: data:"}
 _FILE = {"type": "string", "format": "binary"}
 _FORM = {"type": "object", "properties": {"images": {"type": "array", "items": _FILE}}}
 # Described by hand, since FastAPI would read a declared body before any limit could refuse it.
@@ -53,7 +55,6 @@ def create_app(
 ) -> ASGIApp:
     app = FastAPIOffline(title="anyshift", version=version("anyshift"), redoc_url=None)
     queue = RequestQueue(streams, Metrics(streams), records or Records())
-    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
 
     @app.exception_handler(Refusal)
     async def refuse(_: Request, error: Refusal) -> JSONResponse:
@@ -63,10 +64,6 @@ def create_app(
     async def fail(_: Request, error: NotFinite) -> JSONResponse:
         return JSONResponse({"detail": f"{error} If this is a stream, reset it."}, 500)
 
-    @app.get("/", include_in_schema=False)
-    async def home() -> HTMLResponse:
-        return HTMLResponse(page)
-
     @app.get("/health")
     async def health() -> dict[str, str]:
         """Answers at once, even under load, and needs no token."""
@@ -74,8 +71,23 @@ def create_app(
 
     guards = [Depends(_same_site)] + ([] if token is None else [Depends(_bearer(token))])
     guards.append(Depends(_known_parameters))
+    app.include_router(_page(), include_in_schema=False)
     app.include_router(_routes(queue), dependencies=guards)
     return Observed(app, queue.metrics)  # outermost, so that it also sees a crash's response
+
+
+def _page() -> APIRouter:
+    """Return the routes of the page's own files, which say nothing about the model."""
+    router, folder = APIRouter(), files(__package__)
+    html, css, js = (folder.joinpath(f"page.{x}").read_text("utf-8") for x in ("html", "css", "js"))
+
+    def add(path: str, text: str, kind: str) -> None:
+        router.add_api_route(path, lambda: Response(text, 200, _PAGE_HEADERS, kind))
+
+    add("/", html.replace("$novel", str(NOVEL)), "text/html")
+    add("/page.css", style_sheet() + css, "text/css")
+    add("/page.js", js, "text/javascript")
+    return router
 
 
 def _routes(queue: RequestQueue) -> APIRouter:
@@ -117,8 +129,11 @@ def _routes(queue: RequestQueue) -> APIRouter:
     @router.post("/thumbnail", include_in_schema=False)
     async def thumbnail(request: Request) -> Response:
         """Give the page a picture that a browser cannot show, such as a TIFF."""
-        Image.fromarray(await queue.pixels(request)).save(file := io.BytesIO(), "JPEG", quality=90)
-        return Response(file.getvalue(), media_type="image/jpeg")
+        pixels, (width, height) = await queue.thumbnail(request)
+        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
+        return Response(
+            file.getvalue(), 200, {"X-Original-Size": f"{width}x{height}"}, "image/jpeg"
+        )
 
     @router.get("/metrics", response_class=PlainTextResponse)
     async def metrics() -> Response:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from anyshift.heads.neighbours import SourceNeighbours, unit
+from anyshift.heads.neighbours import SourceNeighbours, shift_level, unit
 from anyshift.model.site import Answers, Site
 from anyshift.serving.schema import Drift
 
@@ -36,5 +36,6 @@ class DriftMonitor:
             drift.note = f"Drift needs {FEWEST_IMAGES} images."
         else:
             drift.score = self._neighbours.shift(distances)
+            drift.level = shift_level(drift.score, len(readings))
             drift.distance = float(np.median(self._neighbours.relative_to_median(distances)))
         return drift

@@ -15,7 +15,7 @@ from anyshift.serving.metrics import Metrics
 from anyshift.serving.records import Records
 from anyshift.serving.schema import Answer, Answers, Refusal, StreamStatus
 from anyshift.serving.streams import Streams
-from anyshift.serving.uploads import Upload, decode_uploads, read_uploads
+from anyshift.serving.uploads import Upload, decode_thumbnail, decode_uploads, read_uploads
 
 DECODERS = 2
 _ANSWERED = ("label", "confidence", "probabilities", "novelty", "abstained", "guess")
@@ -57,10 +57,12 @@ class RequestQueue:
                     self.metrics.unrecorded.labels(record).inc()
             return answers
 
-    async def pixels(self, request: Request) -> np.ndarray:
-        """Return the request's first readable picture as the model sees it."""
+    async def thumbnail(self, request: Request) -> tuple[np.ndarray, tuple[int, int]]:
+        """Return the whole of the request's first picture as a square, and its original size."""
         with self._place():
-            return next(x for x in (await self._read(request))[1] if not isinstance(x, str))
+            first, *_ = await read_uploads(request, self.streams.limits)
+            work = self._decoders.submit(decode_thumbnail, first, self.streams.model.decoding)
+            return await asyncio.wrap_future(work)
 
     async def reset(self, stream: str, site: str | None) -> None:
         """Reset a stream after its images that are already waiting, which would bring it back."""

@@ -5,6 +5,7 @@ from pydantic import BaseModel, Field
 from anyshift.core.errors import AnyshiftError
 from anyshift.core.settings import Settings
 from anyshift.data import Decoding
+from anyshift.heads.neighbours import ShiftLevel
 from anyshift.heads.rule import Rule
 
 STREAM_NAME = r"\w[\w.:-]{0,63}"
@@ -37,6 +38,7 @@ class Drift(BaseModel):
     score: float | None = Field(
         None, description="0: like the source. 1: each image is further out than any source image."
     )
+    level: ShiftLevel | None = Field(None, description="The score in a word, allowing for chance.")
     distance: float | None = Field(
         None,
         description="The median of the images' cosine distances to the nearest source image, over "

@@ -13,10 +13,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message
 
 from anyshift.data import Decoding, UnreadableImage, decode
+from anyshift.data.decoding import Decoded, decode_with_size
 from anyshift.serving.schema import Limits, Refusal
 
 UPLOAD_SECONDS = 60  # a stalled client must not keep its place for ever
 MAX_PIXELS = 64_000_000  # a few kilobytes of most formats can decode to gigabytes
+THUMBNAIL_SIDE = 768
 _MAX_TEXT_FIELDS = 1000
 _PART_HEADER = re.compile(rb"\ncontent-disposition: *form-data", re.IGNORECASE)
 _UNNAMED_FILE = 'form-data; name=""; filename=""; '
@@ -117,6 +119,15 @@ def _file_name(part: UploadFile) -> str | None:
 
 def _damaged(cause: str) -> Refusal:
     return Refusal(400, f"The multipart form is damaged: {cause}. Send it again.")
+
+
+def decode_thumbnail(upload: Upload, decoding: Decoding) -> Decoded:
+    """Decode the whole of a picture for the page, in the colours that the model sees."""
+    whole = Decoding(size=THUMBNAIL_SIDE, deep_pixels=decoding.deep_pixels, bands=decoding.bands)
+    try:
+        return decode_with_size(upload.content, whole, MAX_PIXELS)
+    except UnreadableImage as error:
+        raise Refusal(415, f"The body: {error.cause}.") from None
 
 
 def decode_uploads(uploads: list[Upload], decoding: Decoding) -> list[np.ndarray | str]:

@@ -17,21 +17,26 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.revisions, self.cards, self.gated, self.downloads = {}, {}, set(), []
+        self.busy = 0  # how many of the next requests get a 503
         self.mirror = False  # a mirror does not say why it answers 404
 
     def add(self, repository, folder, revision="main"):
-        """Publish the files in `folder`."""
+        """Publish the files in `folder`, and return their commit."""
         paths = [path for path in folder.rglob("*") if path.is_file()]
         files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
-        commit = _sha(f"{repository}@{revision}".encode())
+        commit = _sha(f"{repository}@{revision} {len(self.revisions.get(repository, ()))}".encode())
         self.revisions.setdefault(repository, {}).update(
             dict.fromkeys((revision, commit), (commit, files))
         )
+        return commit
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
+        if hub.busy:
+            hub.busy -= 1
+            return self._answer(503)
         if api := _API.fullmatch(path):
             repository, revision = api[1], unquote(api[3] or "main")
         elif file := _FILE.fullmatch(path):

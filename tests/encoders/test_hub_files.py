@@ -5,14 +5,19 @@ from pathlib import Path
 import pytest
 import timm
 import torch
+from huggingface_hub import ModelCard
 from safetensors.torch import save_file
 
+import anyshift
 from anyshift import UserError
+from anyshift.auto.constants import PLANNER
 from anyshift.encoders.backbones import hub
 from anyshift.encoders.backbones.zoo import create_backbone, describe, rebuild_backbone
+from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.encoders.text import reads_text, text_head
 from tests.fake_hub import fake_hub  # noqa: F401
 from tests.hub_models import save_encoder
+from tests.planning import set_planner, tints
 
 X = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -125,6 +130,34 @@ def test_a_cached_model_works_offline_without_its_optional_files(server, tiny_si
     assert not reads_text(create_backbone("someone/bare", 32).spec)
     assert "ImageNet's mean and std" in caplog.text
     assert "class names are not used" in caplog.text
+
+
+def test_all_files_come_from_one_commit_after_the_branch_moves(server, tiny_siglip, tiny_vit):
+    first = server.add("someone/model", Path(tiny_siglip))
+    weights = hub.fetch("someone/model", hub.CONFIG).with_name(hub.WEIGHTS)
+    server.add("someone/model", Path(tiny_vit))
+    spec = create_backbone("someone/model").spec
+    assert spec.commit == first and reads_text(spec)
+    assert hub.on_disk("someone/model", hub.WEIGHTS) == weights
+
+
+def test_the_default_encoders_are_pinned_and_the_model_records_the_commit(
+    server, tiny_siglip, tiny_vit, tmp_path, monkeypatch
+):
+    assert set(PLANNER.encoders) <= hub.PINNED.keys()
+    pinned = server.add("someone/pinned", Path(tiny_vit))
+    latest = server.add("someone/pinned", Path(tiny_siglip))
+    monkeypatch.setitem(hub.PINNED, "someone/pinned", pinned)
+    set_planner(monkeypatch, encoders=("someone/pinned",))
+    anyshift.train(tints(), tmp_path / "run")
+    backbone = anyshift.load(tmp_path / "run").network.backbone
+    assert backbone.spec.commit == pinned
+    assert ModelCard.load(tmp_path / "run/README.md").data.base_model == ["someone/pinned"]
+    assert create_backbone("someone/pinned@main").spec.commit == latest
+
+    keyed = FrozenEncoder(backbone, torch.device("cpu")).store.entry
+    backbone.spec = backbone.spec.model_copy(update={"commit": None})
+    assert FrozenEncoder(backbone, torch.device("cpu")).store.entry == keyed
 
 
 def test_hub_errors_keep_their_reason(server, tmp_path):

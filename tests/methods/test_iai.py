@@ -102,7 +102,14 @@ def test_saved_weights_are_source_means_and_predictions_ignore_the_batch(tmp_pat
     with torch.no_grad():
         assert_close(network.w, network.branch_features(x).mean((0, 2)))
         assert_close(network(x), torch.cat([network(one[None]) for one in x]), atol=1e-4, rtol=1e-4)
-    assert (tmp_path / "examples.png").exists()
+
+
+def test_the_report_shows_restyled_pictures_that_the_models_folder_does_not_hold(tmp_path):
+    anyshift.train(stripes(30), tmp_path / "run", method="iai", validation=0, **QUICK)
+    suffixes = {path.suffix for path in (tmp_path / "run").iterdir()}
+    assert suffixes <= {".json", ".jsonl", ".safetensors", ".md", ""}
+    page = anyshift.write_report(tmp_path / "run", tmp_path / "report.html")
+    assert 'id="stylised"' in page.read_text("utf-8")
 
 
 @pytest.mark.parametrize(

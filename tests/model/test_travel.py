@@ -25,6 +25,7 @@ def test_the_card_has_the_classes_counts_scores_and_licence(stripes_run):
     assert sum(counts.values()) == model.info["data"]["training_images"]
     assert all(f"| {name} | {counts[name]} |" in card.text for name in model.classes)
     assert f"scored {model.info['validation']['accuracy']:.1%}" in card.text
+    assert not (card.data.base_model or card.data.license)
     assert "from scratch" in card.text and model.info["data"]["sources"][0] not in card.text
 
 
@@ -34,6 +35,8 @@ def test_the_card_names_the_pretrained_weights_licence_and_keeps_names_as_text()
     names = ["<b>a|b", "![x](y)\n# z"]
     text = model_card(new_model(classifier, names, Decoding(size=32), record=info))
     assert "licence as apache-2.0" in text
+    header = ModelCard(text).data
+    assert (header.base_model, header.license) == (["timm/resnet18.a1_in1k"], "apache-2.0")
     assert r"| \<b\>a\|b |" in text and r"| !\[x\](y) # z |" in text
 
 
@@ -74,6 +77,14 @@ def test_a_model_opens_from_the_hub_and_then_offline(
     ):
         code, _, said = command(words[0], "hf://clinic/stripes", *words[1:])
         assert code == 0, said
+
+
+def test_a_busy_hub_is_asked_again(fake_hub, stripes_run):
+    fake_hub.add("clinic/stripes", stripes_run)
+    fake_hub.busy = 1
+    assert (
+        anyshift.load("hf://clinic/stripes").fingerprint == anyshift.load(stripes_run).fingerprint
+    )
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,13 @@ def test_settings_metrics_and_the_model_reach_the_store(mlflow, stripes_folder):
         assert mlflow.active_run() is own
     assert mlflow.get_run(own.info.run_id).data.tags["anyshift.fingerprint"] == model.fingerprint
 
+    with mlflow.start_run(own.info.run_id):  # which is taken now
+        second = anyshift.train(stripes_folder, "second", settings=QUICK, epochs=1, mlflow=True)
+    (child,) = mlflow.search_runs(
+        filter_string=f"tags.mlflow.parentRunId = '{own.info.run_id}'", output_format="list"
+    )
+    assert child.data.tags["anyshift.fingerprint"] == second.fingerprint
+
     with pytest.raises(anyshift.UserError, match="absent"):
         anyshift.train("absent", "failed", settings=QUICK, mlflow=True)
     assert mlflow.last_active_run().info.status == "FAILED"

@@ -1,15 +1,27 @@
 """Errors of the Hugging Face Hub's client, put so that the user knows what to do."""
 
+from anyshift.core.errors import UserError
+
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def root_cause(error: BaseException) -> BaseException:
-    """Unwrap the "not in the cache" error in which the client reports most failures."""
+    """Unwrap our own errors, and the one about its cache in which the client reports most."""
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    while isinstance(error, LocalEntryNotFoundError) and error.__cause__:
+    while isinstance(error, LocalEntryNotFoundError | UserError) and error.__cause__:
         error = error.__cause__
     return error
+
+
+def is_missing_file(error: BaseException) -> bool:
+    """Return whether the Hub said that the file is not there. A mirror sends a bare 404."""
+    from huggingface_hub import errors
+
+    error = root_cause(error)
+    wrong_name = isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError)
+    not_found = isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
+    return not_found and not wrong_name
 
 
 def hub_failure_reason(error: BaseException) -> str:

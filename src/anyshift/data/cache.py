@@ -63,6 +63,10 @@ def _give_up(lock: Any) -> None:
         Path(lock.lock_file).unlink()
 
 
+def entry_folder(kind: str, key: Any) -> Path:
+    return cache_root() / kind / digest(json.dumps([FORMAT, key]).encode()).hex()
+
+
 @contextmanager
 def locked_entry(
     kind: str, key: Any, source: str, size: int | None = None, origin: str | None = None
@@ -71,7 +75,7 @@ def locked_entry(
 
     The entry is dropped once there is nothing at the absolute path `origin`.
     """
-    folder = cache_root() / kind / digest(json.dumps([FORMAT, key]).encode()).hex()
+    folder = entry_folder(kind, key)
     lock, about = _lock(folder), {"source": source, "size": size, "origin": origin}
     try:
         cache_root().mkdir(0o700, parents=True, exist_ok=True)  # one that exists may be shared

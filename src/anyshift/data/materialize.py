@@ -93,8 +93,8 @@ def derive(
                         yield keys[index], *decode_with_size(image, resizing)
                 advance(len(batch))
 
-    entry = [images.content_key, key, decoding.model_dump()]
-    with locked_entry("images", entry, f"{images.name} ({key})", size, _origin(images)) as folder:
+    entry, origin = [images.content_key, key, decoding.model_dump()], first_file(images)
+    with locked_entry("images", entry, f"{images.name} ({key})", size, origin) as folder:
         cache = PixelCache(folder, size)
         cache.extend(transformed(np.arange(len(cache), len(images))))
         store = cache.store(lambda damaged: (pixels for _, pixels, _ in transformed(damaged)))
@@ -102,7 +102,7 @@ def derive(
     return images.replace(decoding=decoding, _store=store, _rows=np.arange(len(images)))
 
 
-def _origin(images: ImageSet) -> str | None:
+def first_file(images: ImageSet) -> str | None:
     """Return the file that holds the set's first image, if there is one."""
     path = Path(images.paths[0] if len(images) else "")
     return next((str(x.resolve()) for x in (path, *path.parents) if os.path.isfile(x)), None)  # noqa: PTH113

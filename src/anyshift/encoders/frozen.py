@@ -60,7 +60,8 @@ class FrozenEncoder:
         layers = repr(self.backbone) if spec.library == "custom" else ""
         weights = tensors_digest(self.backbone.state_dict(keep_vars=True))
         arithmetic = self.int8 or (self.rounded and "rounded weights")
-        return VectorStore([spec.model_dump(), layers, arithmetic, weights], spec.name, spec.size)
+        described = spec.model_dump(exclude={"commit"})  # two commits may hold the same weights
+        return VectorStore([described, layers, arithmetic, weights], spec.name, spec.size)
 
     def _placed(self) -> Backbone:
         backbone, device = self.backbone, self.device

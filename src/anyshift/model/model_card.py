@@ -1,6 +1,7 @@
 """The model card: a README in a run's folder, in the form that the Hugging Face Hub shows."""
 
 import hashlib
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ import timm
 
 from anyshift.core.files import write_text
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec
+from anyshift.encoders.backbones.hub import repository
 from anyshift.encoders.backbones.zoo import PRETRAINED, SCRATCH
 from anyshift.model.history import Score
 from anyshift.model.site import Site
@@ -23,10 +25,12 @@ log = logging.getLogger(__name__)
 
 MODEL_CARD = "README.md"
 LICENCES = {"google/siglip-base-patch16-224": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
+# The Hub refuses the upload of a card whose licence is not on its own list.
+_HUB_LICENCE = re.compile(r"apache-2\.0|mit|bsd-3-clause|cc-by(-nc)?(-sa)?-4\.0")
 _HEADER = """---
 library_name: anyshift
 pipeline_tag: image-classification
----
+{}---
 
 # An image classifier made with anyshift
 """
@@ -47,7 +51,7 @@ def model_card(model: "Model") -> str:
     """Return the card's text, with each figure under the site whose head it was measured on."""
     specs = {x.spec.name: x.spec for x in model.network.modules() if isinstance(x, Backbone)}
     parts = [
-        _HEADER,
+        _HEADER.format("".join(f"{line}\n" for line in _lineage(specs, model.record))),
         f"It reads images at {model.decoding.size} px with {' and '.join(map(_plain, specs))}. "
         "Open it with `anyshift.load`, from this folder or as `hf://OWNER/NAME`.\n",
         " ".join(_training(model.record)) + "\n",
@@ -163,14 +167,33 @@ def _licences(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Ite
             terms = f"Its publisher gives the pretrained weights' licence as {_plain(licence)}."
         else:
             terms = "The licence of its pretrained weights is on their publisher's page."
-        yield f"{_plain(name)}: {terms}"
+        yield f"{_plain(name)}{f', at commit {spec.commit}' if spec.commit else ''}: {terms}"
+
+
+def _lineage(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the header's lines that name the pretrained models, and the licence that they share."""
+    if info.get("settings", {}).get("weights") != PRETRAINED:
+        return
+    bases = [
+        repository(x.name) if x.commit else _timm_value(x, "hf_hub_id") for x in specs.values()
+    ]
+    if any(bases):
+        yield f"base_model: {json.dumps(list(filter(None, bases)))}"
+        yield "base_model_relation: finetune"  # the Hub takes several for a merge
+    licence, *others = set(map(_published_licence, specs.values()))
+    if not others and _HUB_LICENCE.fullmatch(licence or ""):
+        yield f"license: {licence}"
 
 
 def _published_licence(spec: BackboneSpec) -> str | None:
+    return _timm_value(spec, "license") or LICENCES.get(repository(spec.name))
+
+
+def _timm_value(spec: BackboneSpec, key: str) -> str | None:
     if spec.library == "timm" and timm.is_model(spec.name):
         with suppress(RuntimeError):  # a tag that this timm does not know
-            return timm.get_pretrained_cfg_value(spec.name, "license")
-    return LICENCES.get(spec.name)
+            return timm.get_pretrained_cfg_value(spec.name, key)
+    return None
 
 
 def _plain(text: str) -> str:

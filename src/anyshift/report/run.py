@@ -24,7 +24,7 @@ from anyshift.report.curves import mad_chart, read_lines, training_charts
 from anyshift.report.pictures import picture_url
 from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
 from anyshift.report.weight_shift import HELD_OUT, measure_shift
-from anyshift.training.run_folder import EXAMPLES
+from anyshift.training.examples import examples_file
 from anyshift.training.source import training_split
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
         "breakdowns": [(name, _breakdown(tables)) for name, tables in breakdowns],
         "curves": training_charts(lines, record.get("epoch")),
         "mad": mad_chart(lines, record.get("epoch")),
-        "examples": _examples(run.folder / EXAMPLES) if run.folder else None,
+        "examples": _examples(examples_file(model, run.folder)) if model else None,
         "shift": shift,
         "settings": _as_text(record.get("settings", {})),
         "provenance": _as_text(_provenance(record)),

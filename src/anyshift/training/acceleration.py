@@ -50,6 +50,10 @@ def accelerated(settings: TrainSettings, learner: Learner) -> Iterator[None]:
         # Every training batch has one shape, so cuDNN's search for the fastest kernels pays.
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True
+        exact = not all(kind.accelerates for kind in components(settings.method))
+        if exact and torch.backends.cudnn.conv.fp32_precision == "tf32":  # 10 bits, and the default
+            stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
+            torch.backends.cudnn.allow_tf32 = False
         if settings.compile:
             stack.enter_context(torch._dynamo.config.patch(cache_size_limit=GRAPHS))
             # An update with several losses walks one graph again, so its buffers must stay.

@@ -48,7 +48,7 @@ from anyshift.training.diagnosis import at_chance
 from anyshift.training.examples import write_examples
 from anyshift.training.feed import Feed, known_groups
 from anyshift.training.loop import Loop
-from anyshift.training.run_folder import CHECKPOINT, EXAMPLES, RunFolder
+from anyshift.training.run_folder import CHECKPOINT, RunFolder
 from anyshift.training.settings import TrainSettings, parse_settings, resolve
 from anyshift.training.source import TrainingData, require_classes
 from anyshift.training.team import Team, join
@@ -255,11 +255,11 @@ def _finish(loop: Loop, record: dict[str, Any], out: Path) -> None:
         record=record | result | {"class_counts": class_counts(images)},
         trained_on=Learnt.of(images),
     )
-    write_examples(method, images, loop.folder.path / EXAMPLES)
     model = calibrated(model, loop.validation)
     if scores:
         score = Score(basis="held-out", images=len(loop.validation), **scores)
         model = with_site(model, model.active_site.with_history(validation=score))
+    write_examples(method, images, model)
     model.save(loop.folder.path)
     (loop.folder.path / CHECKPOINT).unlink(missing_ok=True)
     accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""

@@ -34,6 +34,8 @@ class BackboneSpec(Settings):
     staged: bool = True  # False: the network could not be cut, and is all stem
     standardise: bool = False  # the stem starts with `Standardise`
     int8: bool = False  # once frozen, it predicts in 8-bit arithmetic on the CPU
+    # The commit of the Hub repository that the pretrained weights came from.
+    commit: str | None = Field(None, exclude_if=lambda commit: commit is None)
 
 
 class Stage(nn.Sequential):

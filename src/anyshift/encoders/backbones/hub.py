@@ -15,12 +15,17 @@ from torch import Tensor
 
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json
-from anyshift.core.hub_errors import hub_failure_reason, root_cause
+from anyshift.core.hub_errors import hub_failure_reason, is_missing_file, root_cause
 
 log = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS, SHARD_INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 PROCESSOR, PREPROCESSOR = "processor_config.json", "preprocessor_config.json"
+# The default encoders stay the ones that were measured, whatever their publishers upload later.
+PINNED = {
+    "google/siglip-base-patch16-224": "7fd15f0689c79d79e38b1c2e2e2370a7bf2761ed",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+}
 _TIMM_PREFIX = re.compile(r"^(hf[-_]hub|local-dir):")
 
 
@@ -35,6 +40,19 @@ def is_hub_name(name: str) -> bool:
 def without_prefix(name: str) -> str:
     """Drop timm's `hf-hub:` or `local-dir:`, since the rest of the name says which it is."""
     return _TIMM_PREFIX.sub("", name)
+
+
+def repository(name: str) -> str:
+    return without_prefix(name).partition("@")[0]
+
+
+def commit(name: str) -> str | None:
+    """Return the commit that a model's files come from, or None until its configuration is cached.
+
+    A folder has none.
+    """
+    config = None if Path(name).is_dir() else _cached(name, CONFIG, _named_revision(name))
+    return config.parent.name if isinstance(config, Path) else None
 
 
 def on_disk(name: str, file: str) -> Path | None:
@@ -57,14 +75,10 @@ def find(name: str, file: str) -> Path | None:
         return None
     if file.endswith(".safetensors"):
         announce(name, file)
-    repository, revision = _split_revision(name)
     try:
-        return Path(hub.hf_hub_download(repository, file, **revision))
+        return Path(hub.hf_hub_download(repository(name), file, revision=_revision(name)))
     except Exception as error:  # the Hub's client raises its own errors and its transport's
-        # A mirror sends a bare 404. Since the configuration is read first, the model does exist.
-        cause = root_cause(error)
-        missing = isinstance(cause, HfHubHTTPError) and cause.response.status_code == 404
-        if missing and file != CONFIG:
+        if is_missing_file(error) and file != CONFIG:  # that is read first, so the model exists
             return None
         raise Unavailable(
             f"Could not get {file} of {name}: {hub_failure_reason(error)}.\n"
@@ -77,7 +91,9 @@ def find_optional(name: str, file: str) -> Path | None:
     try:
         return find(name, file)
     except Unavailable as error:
-        if isinstance(error.__cause__, LocalEntryNotFoundError) and _weights_on_disk(name):
+        offline = isinstance(error.__cause__, LocalEntryNotFoundError)
+        busy = isinstance(root_cause(error), HfHubHTTPError)  # the file may well exist
+        if offline and not busy and _weights_on_disk(name):
             return None
         raise
 
@@ -86,8 +102,8 @@ def announce(name: str, file: str = WEIGHTS) -> None:
     """Say how large the weights are, if they have to be downloaded and the Hub tells."""
     with suppress(Exception):  # the download itself reports what is wrong
         if not on_disk(name, file):
-            repository, revision = _split_revision(name)
-            size = hub.get_hf_file_metadata(hub.hf_hub_url(repository, file, **revision)).size or 0
+            address = hub.hf_hub_url(repository(name), file, revision=_revision(name))
+            size = hub.get_hf_file_metadata(address).size or 0
             what = name if file == WEIGHTS else f"{file} of {name}"
             log.info(f"Downloading {what} ({size / 1e6:,.0f} MB), once")
 
@@ -159,17 +175,23 @@ def _read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _split_revision(name: str) -> tuple[str, dict[str, Any]]:
-    """Return the repository, and the client's keyword for the revision if one is named."""
-    repository, _, revision = without_prefix(name).partition("@")
-    return repository, {"revision": revision} if revision else {}
+def _named_revision(name: str) -> str | None:
+    return name.partition("@")[2] or PINNED.get(repository(name))
+
+
+def _revision(name: str) -> str | None:
+    """Return the configuration's commit, so that all files fit together after a branch moves."""
+    return commit(name) or _named_revision(name)
 
 
 def _look_in_cache(name: str, file: str) -> Any:
     """Return the file's path, None, or the client's mark for a file that it knows not to exist."""
-    repository, revision = _split_revision(name)
+    return _cached(name, file, _revision(name))
+
+
+def _cached(name: str, file: str, revision: str | None) -> Any:
     try:
-        found = hub.try_to_load_from_cache(repository, file, **revision)
+        found = hub.try_to_load_from_cache(repository(name), file, revision=revision)
     except ValueError:  # not a repository's name
         raise UserError(f"{name}: no such folder, and not a name such as owner/model.") from None
     return Path(found) if isinstance(found, str) else found

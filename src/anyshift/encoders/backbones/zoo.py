@@ -72,6 +72,8 @@ def create_backbone(
 ) -> Backbone:
     """Build a backbone with exactly the weights asked for. The user's own module is copied."""
     spec = describe(source, size).model_copy(update={"standardise": standardise, "int8": int8})
+    if weights == PRETRAINED and spec.config:  # only a folder or a repository has a `config`
+        spec = spec.model_copy(update={"commit": hub.commit(spec.name)})
     if isinstance(source, nn.Module):
         network, probe = copy.deepcopy(source).cpu(), spec.size
     elif spec.library != "timm":

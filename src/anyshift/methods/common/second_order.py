@@ -56,9 +56,16 @@ def _batch_norm(
     return _Norm.apply(x, weight, bias, running_mean, running_var, momentum, eps)
 
 
+def _max_pool2d(*args: Any, return_indices: bool = False, **keywords: Any) -> Tensor | None:
+    """Pool with indices, since the kernel that MPS uses without them has no second derivative."""
+    return None if return_indices else F.max_pool2d_with_indices(*args, **keywords)[0]
+
+
 _REPLACEMENTS: dict[Any, Callable[..., Tensor | None]] = {
     torch.conv2d: _conv2d,
     F.batch_norm: _batch_norm,
+    F.max_pool2d: _max_pool2d,
+    torch.max_pool2d: _max_pool2d,
 }
 
 

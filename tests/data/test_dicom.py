@@ -1,5 +1,6 @@
 import io
 import sys
+from functools import partial
 
 import imagecodecs
 import numpy as np
@@ -70,6 +71,63 @@ def test_a_look_up_table_stands_in_for_the_window():
     assert error(dicom(STORED, VOILUTSequence=[table]), 255 - RAMP) <= 1
 
 
+@pytest.mark.parametrize("stored", ["words", "bytes"])
+def test_a_table_of_8_bits_may_have_more_than_256_entries(stored):
+    table, entries = elements(LUTDescriptor=[2048, 0, 8]), np.arange(2048) // 8
+    table.add_new("LUTData", "OW", entries.astype("<u2" if stored == "words" else "u1").tobytes())
+    assert error(dicom(STORED, VOILUTSequence=[table]), RAMP) == 0
+
+
+def test_a_window_or_table_that_blanks_the_picture_is_not_used():
+    table = elements(LUTDescriptor=[4, 0, 16])
+    table.add_new("LUTData", "US", [0, 9, 99, 65535])
+    for display in (
+        {"WindowCenter": 40, "WindowWidth": 80},
+        {"WindowCenter": 32768, "WindowWidth": 65536},
+        {"VOILUTSequence": [table]},
+    ):
+        assert error(dicom(STORED + 12_000, **display), RAMP) == 0
+
+
+def test_fewer_than_8_bits_reach_white():
+    assert error(dicom((RAMP // 4).astype(np.uint8), bits=6), RAMP // 4 * 255 / 63) <= 0.5
+
+
+@pytest.mark.parametrize(
+    ("syntax", "encode"),
+    [
+        (uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+        (uid.JPEGLosslessSV1, partial(imagecodecs.jpeg8_encode, lossless=True)),
+        (uid.JPEG2000Lossless, partial(imagecodecs.jpeg2k_encode, codecformat="j2k")),
+    ],
+)
+def test_streams_may_have_colour_or_fewer_bits_than_are_allocated(syntax, encode):
+    ramp, rgb = RAMP.astype(np.uint8), stack(1)[0]
+    wide = dicom(ramp.astype(np.uint16), syntax=syntax, encode=lambda _: encode(ramp), bits=8)
+    assert error(wide, RAMP) == 0
+    data = dicom(ramp, "MONOCHROME2", syntax, lambda _: encode(rgb))
+    with pytest.raises(UnreadableImage, match="another size than its header"):
+        decode(data, SMALL)
+    colour = {"SamplesPerPixel": 3, "PlanarConfiguration": 0, "PhotometricInterpretation": "RGB"}
+    assert error(dicom(ramp, syntax=syntax, encode=lambda _: encode(rgb), **colour), rgb) == 0
+
+
+@pytest.mark.filterwarnings("ignore:Expected explicit VR")
+def test_a_body_may_lack_the_explicit_vr_that_its_syntax_promises():
+    data = dicom(STORED, syntax=uid.JPEGLosslessSV1, encode=lossless_jpeg, bits=12)
+    body = pydicom.filebase.DicomBytesIO()
+    body.is_implicit_VR = body.is_little_endian = True
+    pydicom.filewriter.write_dataset(body, pydicom.dcmread(io.BytesIO(data)))
+    assert error(data[: data.index(b"\x08\0\x16\0")] + body.getvalue(), RAMP) == 0
+
+
+@pytest.mark.parametrize(("syntax", "encode"), [(None, None), (uid.JPEGLosslessSV1, lossless_jpeg)])
+def test_a_file_with_fewer_frames_than_it_declares_is_refused_once(tmp_path, syntax, encode):
+    data = dicom(STORED, syntax=syntax, encode=encode, bits=12, NumberOfFrames=90_000)
+    (tmp_path / "a.dcm").write_bytes(data)
+    assert [skip.cause for skip in inspect(tmp_path).skipped] == ["truncated file; copy it again"]
+
+
 def test_an_inverse_presentation_inverts_once():
     assert error(dicom(STORED, "MONOCHROME1", PresentationLUTShape="INVERSE"), 255 - RAMP) == 0
 
@@ -83,6 +141,10 @@ def test_padding_does_not_set_the_range():
     values, expected = STORED.astype(np.int16), RAMP.copy()
     values[8], expected[8] = -2000, 0
     assert error(dicom(values, PixelPaddingValue=-2000), expected) == 0
+    values[8, :4] = -1900
+    assert (
+        error(dicom(values, PixelPaddingValue=-2000, PixelPaddingRangeLimit=-1800), expected) == 0
+    )
 
 
 def test_colour():
@@ -122,7 +184,9 @@ def test_a_file_without_its_preamble_is_read():
 
 
 def test_unreadable_files_get_their_cause():
-    with pytest.raises(UnreadableImage, match=r"cannot decode its compression \(MPEG2"):
+    with pytest.raises(
+        UnreadableImage, match=r"cannot decode its compression \(MPEG2.* as a video"
+    ):
         decode(dicom(STORED, syntax=uid.MPEG2MPML, encode=bytes), SMALL)
     with pytest.raises(UnreadableImage, match="holds no image"):
         decode(dicom(STORED, Rows=None), SMALL)

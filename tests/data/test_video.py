@@ -76,17 +76,60 @@ def test_the_rate_is_a_setting_and_never_repeats_a_frame(tmp_path):
     assert (times(lapse), numbers(lapse)) == (["0", "60", "120"], [0, 1, 2])
 
 
-def test_a_phones_rotation_is_applied(tmp_path):
-    stored = np.zeros((32, 64, 3), np.uint8)
-    stored[:, :32] = 255  # the left half, which a clockwise turn brings to the top
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), lambda x: np.rot90(x, -1)),
+        ((-1, 0, 0, -1), lambda x: np.rot90(x, 2)),
+        ((-1, 0, 0, 1), np.fliplr),
+        ((1, 0, 0, -1), np.flipud),
+        ((0, 1, 1, 0), np.transpose),
+        ((0, -1, -1, 0), lambda x: np.rot90(x, 2).T),
+    ],
+)
+def test_a_phones_rotation_and_mirroring_are_applied(tmp_path, matrix, shown):
+    corners = np.array([[0, 80], [160, 240]], np.uint8)
+    stored = np.dstack([corners.repeat(16, 0).repeat(32, 1)] * 3)
     path = clip(tmp_path / "a.mp4", 1, draw=lambda _: stored)
     data = bytearray(path.read_bytes())
-    matrix = data.index(b"tkhd") + 44  # the track header's display matrix, in 16.16 fixed point
-    struct.pack_into(">5i", data, matrix, 0, 2**16, 0, -(2**16), 0)
+    a, b, c, d = (entry * 2**16 for entry in matrix)  # the track header has 16.16 fixed point
+    struct.pack_into(">5i", data, data.index(b"tkhd") + 44, a, b, 0, c, d)
     path.write_bytes(data)
     images = load_images(path, SMALL)
-    assert everything(images)[0, [0, -1], :, 0].mean(1) == pytest.approx([255, 0], abs=5)
-    assert images.records[["width", "height"]][0].tolist() == (32, 64)
+    assert everything(images)[0, ::15, ::15, 0] == pytest.approx(shown(corners), abs=5)
+    assert images.records[["width", "height"]][0].tolist() == ((64, 32) if a else (32, 64))
+
+
+def hdr_signal(srgb, transfer):
+    """Encode an sRGB colour by the forward formulas of BT.2087 and BT.2100, with white at 203."""
+    to_2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]
+    nits = 203 * (to_2020 @ ((np.array(srgb) / 255 + 0.055) / 1.055) ** 2.4)
+    if transfer == 16:
+        y = (nits / 10_000) ** (2610 / 16384)
+        return ((3424 + 32 * 2413 * y) / (4096 + 32 * 2392 * y)) ** (2523 / 32)
+    scene = nits / 1000 * (nits @ [0.2627, 0.6780, 0.0593] / 1000) ** (-0.2 / 1.2)
+    high = 0.17883277 * np.log(np.maximum(12 * scene, 1) - 0.28466892) + 0.55991073
+    return np.where(scene > 1 / 12, high, np.sqrt(3 * scene))
+
+
+@pytest.mark.parametrize("transfer", [1, 16, 18], ids=["BT.709", "PQ", "HLG"])
+def test_a_clip_has_the_colours_of_a_photo(tmp_path, transfer):
+    colours = [(200, 30, 30), (30, 170, 60), (128, 128, 128)]
+    red, blue, space = (0.2126, 0.0722, 1) if transfer == 1 else (0.2627, 0.0593, 9)
+    with av.open(str(tmp_path / "a.mkv"), "w") as container:
+        stream = container.add_stream("ffv1", rate=1)
+        stream.width, stream.height, stream.pix_fmt = 16, 16, "yuv444p"
+        codec = stream.codec_context
+        codec.color_trc, codec.color_primaries, codec.colorspace = transfer, space, space
+        for colour in colours:
+            r, g, b = np.array(colour) / 255 if transfer == 1 else hdr_signal(colour, transfer)
+            y = red * r + (1 - red - blue) * g + blue * b
+            yuv = [16 + 219 * y, 128 + 112 * (b - y) / (1 - blue), 128 + 112 * (r - y) / (1 - red)]
+            planes = np.tile(np.round(yuv).astype(np.uint8)[:, None, None], (1, 16, 16))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, "yuv444p")))
+        container.mux(stream.encode())
+    shown = everything(load_images(tmp_path / "a.mkv", SMALL))[:, 8, 8]
+    assert np.abs(shown - np.array(colours)).max() <= 10
 
 
 def test_clips_in_class_folders_stay_on_one_side_of_the_split(tmp_path):

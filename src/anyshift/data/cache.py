@@ -27,7 +27,7 @@ from anyshift.data.stores import digest
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # raise it when the files change, or when the decoder gives other pixels
+FORMAT = 3  # raise it when the files change, or when the decoder gives other pixels
 DEFAULT_GIGABYTES = 20
 UNPACKED = "unpacked.json"  # records the `bytes` in an entry's subfolder, which are slow to count
 

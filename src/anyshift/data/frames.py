@@ -173,13 +173,14 @@ def _decode_frames(frames: list[Frame], decoding: Decoding, finish: Finish) -> I
 
     `finish` may resize each frame here, so that full-size frames never queue up.
     """
-    done = 0
+    done = end = 0
     while done < len(frames):
-        end = done + 1
+        end = max(end, done + 1)
         while end < len(frames) and _follows(frames[end - 1], frames[end]):
             end += 1
         try:
-            with closing(_read_run(frames[done:end], decoding)) as images:
+            positions = (frames[at].position for at in range(done, end))
+            with closing(_read_run(frames[done], positions, decoding)) as images:
                 for image in images:
                     yield finish(image, decoding)
                     done += 1
@@ -193,10 +194,11 @@ def _follows(earlier: Frame, later: Frame) -> bool:
     return same_file and 0 <= later.position - earlier.position <= _LONGEST_GAP
 
 
-def _read_run(run: list[Frame], decoding: Decoding) -> Generator[Image.Image, None, None]:
-    positions = [frame.position for frame in run]
-    with open_file(Path(run[0].file)) as file:
-        if run[0].unit == "t":
+def _read_run(
+    first: Frame, positions: Iterator[float], decoding: Decoding
+) -> Generator[Image.Image, None, None]:
+    with open_file(Path(first.file)) as file:
+        if first.unit == "t":
             yield from video.read_frames(file, positions)
         else:
             yield from dicom.read_frames(file, positions, decoding.deep_pixels, MAX_PIXELS)

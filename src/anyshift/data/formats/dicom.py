@@ -2,7 +2,7 @@
 
 import io
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -10,149 +10,126 @@ from PIL import Image
 
 from anyshift.core.errors import UserError, import_extra
 from anyshift.data import colours
+from anyshift.data.formats.dicom_pixels import StoredFrames
 from anyshift.data.formats.limits import MAX_PIXELS, check_size
 
-MAX_FRAMES = 100_000
-
-_ELEMENT_HEADER_BYTES = 12
+_FEW_LEVELS = 16  # a window or table that leaves no more grey levels may not suit its pixels
 
 
 def count_frames(file: BinaryIO) -> int:
-    """Return the number of frames, from the header alone."""
-    header, _ = _read_header(file, MAX_PIXELS, tags=["Rows", "NumberOfFrames"])
-    return _frames(header)
+    """Return the number of frames. None of them is decoded."""
+    return _open(file, MAX_PIXELS)[1].count
 
 
 def read_frames(
-    file: BinaryIO, numbers: Sequence[float], window: colours.Window, max_pixels: int
+    file: BinaryIO, numbers: Iterable[float], window: colours.Window, max_pixels: int
 ) -> Iterator[Image.Image]:
     """Yield the frames with these numbers, which start at 1. Only those frames are read."""
-    header, file = _read_header(file, max_pixels)
-    check_size(header.Columns, header.Rows, max_pixels, header.get("SamplesPerPixel") or 1)
-    start = file.tell()
+    header, frames = _open(file, max_pixels)
     for number in map(int, numbers):
-        if not 1 <= number <= _frames(header):
-            raise UserError(f"the file's frames are numbered from 1 to {_frames(header)}")
-        file.seek(start)
-        yield _to_image(_read_values(file, header, number - 1), header, number - 1, window)
+        if not 1 <= number <= frames.count:
+            raise UserError(f"the file's frames are numbered from 1 to {frames.count}")
+        yield _to_image(frames.read(number - 1), header, number - 1, window)
 
 
-def _read_header(
-    file: BinaryIO, max_pixels: int, tags: list[str] | None = None
-) -> tuple[Any, BinaryIO]:
-    """Return the elements before the pixels, and a file that stands at the pixels' element."""
+def _open(file: BinaryIO, max_pixels: int) -> tuple[Any, StoredFrames]:
+    """Return the elements before the pixels, and the frames."""
     pydicom = import_extra("pydicom", "dicom", "Reading DICOM")
+    uid = pydicom.uid
     file.seek(0)
     pydicom.filereader.read_preamble(file, force=True)
     meta = pydicom.filereader.read_dataset(
         file, is_implicit_VR=False, is_little_endian=True, stop_when=lambda tag, *_: tag.group != 2
     )
     syntax = meta.get("TransferSyntaxUID")
-    if syntax == pydicom.uid.DeflatedExplicitVRLittleEndian:  # pydicom inflates without a limit
+    if syntax == uid.DeflatedExplicitVRLittleEndian:  # pydicom inflates without a limit
         inflated = zlib.decompressobj(-zlib.MAX_WBITS).decompress(file.read(), 4 * max_pixels)
         file, syntax = io.BytesIO(inflated), None
     file.seek(0)
-    header = pydicom.dcmread(file, stop_before_pixels=True, force=True, specific_tags=tags)
+    header = pydicom.dcmread(file, stop_before_pixels=True, force=True)
     if not syntax:
-        implicit = header.original_encoding[0]
-        header.file_meta.TransferSyntaxUID = (
-            pydicom.uid.ImplicitVRLittleEndian if implicit else pydicom.uid.ExplicitVRLittleEndian
-        )
+        implicit, little_endian = header.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little_endian else uid.ExplicitVRBigEndian
+        header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
     if not header.get("Rows"):
         raise UserError("a DICOM file that holds no image")
-    return header, file
-
-
-def _frames(header: Any) -> int:
-    count = max(int(header.get("NumberOfFrames") or 1), 1)
-    if count > MAX_FRAMES:
-        raise UserError(f"{count:,} frames are more than the limit of {MAX_FRAMES:,}")
-    return count
-
-
-def _read_values(file: BinaryIO, header: Any, index: int) -> np.ndarray:
-    """Return one frame's stored values, as (H, W) or as RGB (H, W, 3)."""
-    from pydicom import pixels, uid
-
-    syntax = header.file_meta.TransferSyntaxUID
-    # pydicom needs further packages for these codecs, in which archives keep most CT and X-rays.
-    lossless = (uid.JPEGLossless, uid.JPEGLosslessSV1, uid.JPEGExtended12Bit)
-    if header.SamplesPerPixel == 1 and syntax in (*lossless, *uid.JPEGLSTransferSyntaxes):
-        return _read_grey_jpeg(file, header, index, jpeg_ls=syntax not in lossless)
-    try:
-        supported = pixels.get_decoder(syntax).is_available
-    except NotImplementedError:
-        supported = False
-    if not supported:
-        raise UserError(
-            f"pydicom cannot decode its compression ({syntax.name}); install python-gdcm or "
-            "pylibjpeg, or save it uncompressed"
-        )
-    return pixels.pixel_array(file, index=index, transfer_syntax_uid=syntax)
-
-
-def _read_grey_jpeg(file: BinaryIO, header: Any, index: int, jpeg_ls: bool) -> np.ndarray:
-    import imagecodecs
-    from pydicom.encaps import get_frame
-
-    file.seek(_ELEMENT_HEADER_BYTES, io.SEEK_CUR)
-    stream = get_frame(file, index, number_of_frames=_frames(header))
-    if not stream.rstrip(b"\0\xff").endswith(b"\xff\xd9"):  # libjpeg would fill in the rest
-        raise UserError("truncated file")
-    # With `out`, a stream that is larger than the header says is an error.
-    values = np.empty((header.Rows, header.Columns), f"u{header.BitsAllocated // 8}")
-    (imagecodecs.jpegls_decode if jpeg_ls else imagecodecs.jpeg8_decode)(stream, out=values)
-    if not header.PixelRepresentation:
-        return values
-    unused = header.BitsAllocated - header.BitsStored  # the codecs know no sign
-    return (values << unused).view(f"i{values.itemsize}") >> unused
+    check_size(header.Columns, header.Rows, max_pixels, header.get("SamplesPerPixel") or 1)
+    return header, StoredFrames(file, header)
 
 
 def _to_image(values: np.ndarray, header: Any, index: int, window: colours.Window) -> Image.Image:
-    from pydicom.pixels import apply_color_lut, apply_modality_lut
+    from pydicom.pixels import apply_color_lut
 
     if header.PhotometricInterpretation == "PALETTE COLOR":
         values = apply_color_lut(values, header)[..., :3]
         return colours.compose(values, (0, 255 if values.max() <= 255 else 65535))
+    byte_range = (0, 2 ** min(header.get("BitsStored") or 8, 8) - 1)
     if values.ndim == 3:
-        return colours.compose(values, (0, 255) if values.dtype == np.uint8 else window)
-    padding = header.get("PixelPaddingValue")  # outside a CT scanner's circle
-    missing = (values == padding)[..., None] if isinstance(padding, int) else None
-    rescale = _for_frame(header, index, "PixelValueTransformationSequence")
-    slope, intercept = rescale.get("RescaleSlope"), rescale.get("RescaleIntercept")
-    if rescale.get("ModalityLUTSequence"):
-        values = apply_modality_lut(values, rescale)
-    elif slope not in (None, 1) or intercept:
-        values = values * float(slope or 1) + float(intercept or 0)
-    if window == "stretch" or values.dtype == np.uint8:  # a fixed range overrides the file's own
-        values, window = _apply_window(values, _for_frame(header, index, "FrameVOILUTSequence"))
+        return colours.compose(values, byte_range if values.dtype == np.uint8 else window)
+    missing = _padding(values, header)
     invert = (
         header.PhotometricInterpretation == "MONOCHROME1"
         or header.get("PresentationLUTShape") == "INVERSE"
     )
-    return colours.compose(values[..., None], window, missing=missing, invert=invert)
+
+    def show(values: np.ndarray, window: colours.Window) -> Image.Image:
+        return colours.compose(values[..., None], window, missing=missing, invert=invert)
+
+    rescale = _for_frame(header, index, "PixelValueTransformationSequence")
+    slope, intercept = rescale.get("RescaleSlope"), rescale.get("RescaleIntercept")
+    if tables := rescale.get("ModalityLUTSequence"):
+        values, byte_range = _look_up(values, tables[0])[0], (0, 255)
+    elif slope not in (None, 1) or intercept:
+        values = values * float(slope or 1) + float(intercept or 0)
+    if values.dtype != np.uint8 and window != "stretch":  # a fixed range overrides the file's own
+        return show(values, window)
+    plain = show(values, byte_range if values.dtype == np.uint8 else window)
+    for display in _displays(values, _for_frame(header, index, "FrameVOILUTSequence")):
+        levels = _levels(image := show(*display))
+        if levels > _FEW_LEVELS or 2 * levels > _levels(plain):
+            return image
+    return plain
+
+
+def _levels(image: Image.Image) -> int:
+    return int(np.count_nonzero(image.histogram()))
+
+
+def _padding(values: np.ndarray, header: Any) -> np.ndarray | None:
+    """Mark the values that are no part of the picture, as outside a CT scanner's circle."""
+    prefix = {"f4": "Float", "f8": "DoubleFloat"}.get(values.dtype.str[1:], "")
+    ends = [header.get(f"{prefix}PixelPadding{end}") for end in ("Value", "RangeLimit")]
+    if not (ends := [end for end in ends if isinstance(end, int | float)]):
+        return None
+    if values.dtype.kind == "i":
+        ends = list(map(_signed, ends))
+    return ((values >= min(ends)) & (values <= max(ends)))[..., None]
+
+
+def _signed(number: Any) -> Any:
+    """Return the negative number that a file has stored as an unsigned one of 16 bits."""
+    return number - 2**16 if number >= 2**15 else number
 
 
 def _for_frame(header: Any, index: int, sequence: str) -> Any:
     """Return the elements that apply to a frame. Enhanced files keep them in functional groups."""
-    own = list(header.get("PerFrameFunctionalGroupsSequence") or [])[index : index + 1]
+    own = (header.get("PerFrameFunctionalGroupsSequence") or [])[index : index + 1]
     for group in (*own, *(header.get("SharedFunctionalGroupsSequence") or [])):
         if group.get(sequence):
             return group.get(sequence)[0]
     return header
 
 
-def _apply_window(values: np.ndarray, elements: Any) -> tuple[np.ndarray, colours.Window]:
-    """Apply the file's first window or look-up table, and return the range of the result."""
+def _displays(values: np.ndarray, elements: Any) -> Iterator[tuple[np.ndarray, colours.Window]]:
+    """Yield the values after the file's first table, then after its first window, with a range."""
     from pydicom import Dataset
-    from pydicom.pixels import apply_voi, apply_windowing
+    from pydicom.pixels import apply_windowing
 
     if tables := elements.get("VOILUTSequence"):
-        bits = tables[0].LUTDescriptor[2]
-        return apply_voi(values.astype(np.int64), elements), (0, 2**bits - 1)
+        yield _look_up(values, tables[0])
     centre, width = (np.ravel(elements.get(key))[0] for key in ("WindowCenter", "WindowWidth"))
     if centre is None or not width or width < 0:
-        return values, (0, 255) if values.dtype == np.uint8 else "stretch"
+        return
     # pydicom windows onto the range of the stored values, so it is shown an 8-bit file.
     display = Dataset()
     display.PhotometricInterpretation = "MONOCHROME2"
@@ -160,4 +137,18 @@ def _apply_window(values: np.ndarray, elements: Any) -> tuple[np.ndarray, colour
     display.WindowCenter, display.WindowWidth = float(centre), float(width)
     usual = "LINEAR" if width > 1 else "LINEAR_EXACT"
     display.VOILUTFunction = elements.get("VOILUTFunction") or usual
-    return apply_windowing(values, display), (0, 255)
+    yield apply_windowing(values, display), (0, 255)
+
+
+def _look_up(values: np.ndarray, table: Any) -> tuple[np.ndarray, colours.Window]:
+    """Apply a look-up table, and return its range. pydicom's own index overflows at 8 bits."""
+    count, first, bits = table.LUTDescriptor
+    count, entries = count % 2**16 or 2**16, table.LUTData
+    if isinstance(entries, bytes):
+        entries = np.frombuffer(entries, ">u2" if table.original_encoding[1] is False else "<u2")
+    entries = np.ravel(entries).astype("<u2")
+    if len(entries) < count and bits <= 8:  # two entries share a word
+        entries = entries.view(np.uint8)
+    entries, bits = entries[:count], max(bits, int(entries.max()).bit_length())
+    places = values.astype(np.int64) - (_signed(first) if values.min() < 0 else first)
+    return entries.astype("u1" if bits <= 8 else "u2").take(places, mode="clip"), (0, 2**bits - 1)

@@ -17,7 +17,7 @@ _SIGNATURES: dict[Format, bytes] = {
     "video": rb"....ftyp(iso|mp4|avc1|qt  |M4V|3gp)|\x1aE\xdf\xa3|RIFF....AVI ",
 }
 # Old DICOM files have no preamble, and start with an element of group 2 or 8.
-_BARE_DICOM = re.compile(rb"[\x02\x08]\0[\0-\x20]\0")
+_BARE_DICOM = re.compile(rb"[\x02\x08]\0[\0-\x20]\0|\0\x08\0[\0-\x20]")
 
 
 def identify(head: bytes) -> Format | None:

@@ -17,6 +17,9 @@ PAIRS = {"kitten": "cat", "chat, é": "cat"}
         ("m.csv", 'old,new\r\nkitten,cat\r\n"chat, é",cat', "utf-8-sig"),
         ("m.csv", "kitten;cat\nchat, é;cat\n;\n", "cp1252"),
         ("m.txt", "kitten\tcat\nchat, é\tcat", "utf-16"),
+        ("m.csv", 'new,old\ncat,kitten\ncat,"chat, é"\nnew,old\n', "utf-8"),
+        ("m.csv", "Pets\n\n;Note;To;From\n1;young;cat;kitten;\n2;;cat;chat, é", "utf-8"),
+        ("m.csv", "sep=;\nNew label;Label\ncat;kitten\ncat;chat, é", "utf-8"),
         ("m.json", json.dumps(PAIRS), "utf-8"),
     ],
 )
@@ -31,6 +34,23 @@ def test_a_file_gives_the_same_map_however_it_was_saved(name, text, encoding, tm
 def test_an_unclear_map_is_refused(given, cause):
     with pytest.raises(UserError, match=cause):
         read_class_map(given)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("m.csv", "source,target\na,b", "line 1: cannot tell which of 'source' and 'target'"),
+        ("m.txt", "a=b\nnew=old\nc=d", "line 2: cannot tell which"),
+        ("m.csv", "a,b\nc,d,e", "line 2: write one pair"),
+        ("m.csv", "old,new\na,\n", "line 2: write one pair"),
+        ("m.csv", "old,new\n", "no pairs"),
+        ("m.json", '{"a": ["b", "c"]}', "one object"),
+    ],
+)
+def test_a_file_that_leaves_the_direction_or_a_name_open_is_refused(tmp_path, name, text, cause):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=cause):
+        read_class_map(tmp_path / name)
 
 
 def test_classes_are_merged_and_swapped_and_a_typo_is_named(caplog):

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zipfile
+from base64 import urlsafe_b64encode
 
 import openpyxl
 import pyarrow as pa
@@ -193,22 +194,164 @@ def test_a_workbook_has_typed_and_merged_cells_and_more_sheets(tmp_path, caplog)
     assert names(load(tmp_path, "book.xlsx", book)) == ["7", "7", "8"]
     assert "only its sheet 'May' is read. To use 'June'" in warnings(caplog)
     book["May"]["XFD1000000"] = "stray"
-    with pytest.raises(UserError, match="reaches to XFD1000000, past the limit"):
+    with pytest.raises(UserError, match="row 1,000,000 and column 16,384, past the limit"):
         load(tmp_path, "book.xlsx", book)
 
 
-def test_an_open_document_workbook_is_read(tmp_path):
-    write(tmp_path, *FILES)
-    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
-    rows = "".join(
-        f"<table:table-row>{cell.format(file)}{cell.format(label)}</table:table-row>"
-        for file, label in [("file", "label"), *PAIRS]
-    )
-    with zipfile.ZipFile(tmp_path / "book.ods", "w") as book:
+def open_document(path, rows):
+    """Write rows of cells. A cell is its text, or its attributes and its text."""
+
+    def cell(text, attributes=""):
+        kind = 'office:value-type="string"' if text else ""
+        return f"<table:table-cell {kind} {attributes}><text:p>{text}</text:p></table:table-cell>"
+
+    def row(repeats, *cells):
+        cells = "".join(cell(x) if isinstance(x, str) else cell(*x) for x in cells)
+        return f'<table:table-row table:number-rows-repeated="{repeats}">{cells}</table:table-row>'
+
+    with zipfile.ZipFile(path, "w") as book:
         book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
         book.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        rows = "".join(row(*cells) for cells in rows)
         book.writestr("content.xml", f'<table:table table:name="May">{rows}</table:table>')
-    assert names(load_images(tmp_path / "book.ods", SMALL)) == LABELS
+    return path
+
+
+def test_an_open_document_workbook_has_merged_cells_and_a_limit(tmp_path):
+    write(tmp_path, *FILES)
+    merged = ("cat", 'table:number-rows-spanned="2"')
+    rows = [(2, ""), (1, "file", "label"), (1, "a.png", merged), (1, "c.png"), (1, "b.png", "dog")]
+    blank = ("", 'table:number-columns-repeated="40"')
+    book = open_document(tmp_path / "a.ods", [*rows, (1_000_000, blank)])
+    assert names(load_images(book, SMALL)) == ["cat", "cat", "dog"]
+    for rest in ([(1_000_000, blank), (1, blank, "stray")], [(1_000_000, ("x", blank[1]))]):
+        with pytest.raises(UserError, match=r"reaches to row 1,000,00. and column 4., past the"):
+            load_images(open_document(book, rows + rest), SMALL)
+
+
+@pytest.mark.parametrize("name", ["a.xlsx", "a.csv"])
+@pytest.mark.parametrize(
+    ("upper", "lower", "options"),
+    [
+        (
+            ["", "Verdict", "", "Size"],
+            ["Image", "cat", "dog", "w", "h"],
+            {"label_column": "verdict"},
+        ),
+        (["Image", "Label", "", "Size"], ["", "cat", "dog", "w", "h"], {}),
+        (["Image", "Verdict", "", "Size"], ["", "cat", "dog", "w", "h"], {}),
+    ],
+)
+def test_the_ticked_column_under_a_heading_is_the_label(root, name, upper, lower, options):
+    body = [[file[0], "X" * (x == "cat"), "✓" * (x == "dog"), "40", "9"] for file, x in PAIRS]
+    rows = [["Survey"], upper, lower, *body]
+    book = workbook(May=rows)
+    for cells in ("B2:C2", "D2:E2", *(["A2:A3"] if upper[0] else [])):
+        book["May"].merge_cells(cells)
+    content = book if name == "a.xlsx" else "\n".join(map(",".join, rows))
+    assert names(load(root, name, content, **options)) == LABELS
+
+
+def answered(file, *results):
+    return {"data": {"image": file}, "annotations": [{"result": list(results)}]}
+
+
+def answer(question="pet", region=None, **value):
+    return {"id": region, "from_name": question, "value": value}
+
+
+def test_label_studios_answers_about_a_region_do_not_label_the_image(root):
+    box = answer("box", "r1", x=1, y=1, width=5, height=5)
+    parts = [
+        box,
+        answer("state", "r1", choices=["ok"]),
+        answer("state", "r2", x=9, choices=["bad"]),
+    ]
+    tasks = [answered("a.png", *parts), answered("b.png", *parts[::-1])]
+    assert names(load(root, "a.json", tasks)) == [None, None]
+    tasks[0]["annotations"][0]["result"].append(answer(choices=["cat"]))
+    assert names(load(root, "a.json", tasks)) == ["cat", None]
+
+
+def test_label_studios_taxonomies_and_ratings_are_labels(root):
+    branches = [["pet", "cat"]], [["pet"], ["pet", "dog"]], [["pet", "other"]], [["wild", "other"]]
+    labels = ["cat", "dog", "pet > other", "wild > other"]
+    rows = list(zip(FILES, branches, strict=True))
+    full = [answered(file, answer(taxonomy=x), answer("stars", rating=3)) for file, x in rows]
+    flat = [
+        {"image": f, "annotator": 1, "annotation_id": 1, "pet": [{"taxonomy": x}]} for f, x in rows
+    ]
+    assert names(load(root, "a.json", full)) == labels
+    assert names(load(root, "a.json", full, label_column="stars")) == ["3"] * 4
+    assert names(load(root, "a.json", flat, label_column="pet")) == labels
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "/data/upload/3/0a1b2c3d-leaf_1.png",
+        "/data/upload/0a1b2c3d-leaf_1.png",
+        "https://x.invalid/studio/data/local-files/?d=photos/leaf%20%281%29.png",
+        "/storage-data/uploaded/?filepath=upload/3/0a1b2c3d-leaf_1.png",
+        "/tasks/7/resolve/?fileuri=" + urlsafe_b64encode(b"s3://b/leaf (1).png").decode(),
+        "azure-blob://b/may/leaf (1).png",
+    ],
+)
+def test_label_studios_addresses_lead_to_the_originals(tmp_path, address):
+    write(tmp_path, "photos/leaf (1).png", "photos/leaf (2).png")
+    images = load(tmp_path, "a.json", [answered(address, answer(choices=["rust"]))])
+    assert images.paths == (str(tmp_path / "photos/leaf (1).png"),)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "labels"),
+    [
+        ("ImageSets/Main/boat_train.txt", "a 1\nb -1\nc 0\nd -1", ["1", "-1", None, "-1"]),
+        ("boat.txt", "a  1\nb -1\nc  0\nd -1", ["1", "-1", None, "-1"]),
+        ("some.txt", "a 1\nb -1\nc 0\nd -1", ["1", None, "0", None]),
+    ],
+)
+def test_a_voc_class_list_keeps_its_absent_images(tmp_path, name, text, labels):
+    write(tmp_path / "JPEGImages", *FILES)
+    (tmp_path / "ImageSets/Main").mkdir(parents=True)
+    assert names(load(tmp_path, name, text)) == labels
+
+
+def test_an_id_names_one_file_and_never_a_folder(tmp_path, caplog):
+    write(tmp_path, "images/a/photo/a.png", "images/b/b.png", "images/c/1.png")
+    text = "id,label\na,cat\nb,dog"
+    assert (everything(load(tmp_path, "a.csv", text)) == stack(2)).all()
+    assert not len(load(tmp_path, "a.csv", "id,label\nimages/c,cat"))
+    assert "c names a folder" in warnings(caplog)
+    for twins in (["images/b/b.jpg"], ["a.png", "b.png", "b.jpg"]):
+        with pytest.raises(UserError, match=r"b fits several files \(.*b\.jpg, .*b\.png\)"):
+            load(write(tmp_path, *twins), "a.csv", text)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ("c.png,cat;emu\nd.png,emu|dog", "lines 4, 5: several labels in one cell"),
+        ('c.png,"Dog, cat"', "line 4: several labels"),
+        ("c.png,\"['cat', 'emu']\"", "line 4: several labels"),
+        ("c.png,cat dog\nd.png,dog cat", "lines 4, 5: several labels"),
+        ("c.png,cat\nA.PNG,dog", "lines 2, 5: different labels for one image"),
+    ],
+)
+def test_several_labels_for_an_image_cannot_be_learnt_but_do_not_stop_predictions(
+    root, rows, message
+):
+    file = save(root / "labels.csv", f"path,label\na.png,cat\nb.png,dog\n{rows}")
+    for source in (file, root):
+        with pytest.raises(UserError, match=f"labels.csv, {message}"):
+            load_images(source, SMALL, role="train")
+        assert len(load_images(source, SMALL)) > 2
+
+
+def test_names_of_several_words_are_one_label(root):
+    labels = ["baseball", "bat", "baseball bat", "bat, flying fox"]
+    text = "\n".join(["path,label", *(f'{f},"{x}"' for f, x in zip(FILES, labels, strict=True))])
+    assert names(load_images(save(root / "a.csv", text), SMALL, role="train")) == labels
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Reading another site's labels as a model's classes."""
 
-import csv
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike
@@ -10,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from anyshift.core.errors import UserError, suggest
-from anyshift.core.files import read_json, read_text
 from anyshift.data.imageset import ImageSet
 from anyshift.data.names import composed, match_classes, natural
+from anyshift.data.readers.pairs import read_pairs
 
 log = logging.getLogger(__name__)
 
@@ -43,21 +42,8 @@ def _pairs(entry: str | PathLike[str]) -> Iterator[tuple[Any, Any]]:
         yield entry.rpartition("=")[::2]
     elif not path.is_file():
         raise UserError(f"--map '{entry}' is neither OLD=NEW nor a file of such pairs.")
-    elif path.suffix.lower() == ".json":
-        if not isinstance(content := read_json(path), dict):
-            raise UserError(f'{path}: a class map in JSON is one object, as in {{"OLD": "NEW"}}.')
-        yield from content.items()
     else:
-        for number, line in enumerate(read_text(path).split("\n"), 1):
-            splits = (next(csv.reader([line[:4096]], delimiter=mark), []) for mark in "=\t;,")
-            cells = next((cells for cells in splits if len(cells) == 2), None)
-            if cells is None and line.strip():
-                raise UserError(f"{path}, line {number}: write one pair a line, as OLD=NEW.")
-            if cells and [cell.strip().lower() for cell in cells] not in _HEADERS:
-                yield cells[0], cells[1]
-
-
-_HEADERS = (["old", "new"], ["from", "to"], ["", ""])
+        yield from read_pairs(path)
 
 
 def rename_classes(images: ImageSet, names: Mapping[str, str]) -> ImageSet:

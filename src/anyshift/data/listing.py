@@ -43,6 +43,8 @@ class Listing:
     """This is the user's choice, as in `Manifest`."""
     marks: dict[str, list[Mark]] = field(default_factory=dict)
     """These are the marks of each path that has any."""
+    label_error: str = ""
+    """This says why the labels can be neither learnt nor scored. Predicting needs no labels."""
     fetch_originals: Fetch | None = None
     """If `fetch` yields images that it has already resized, this yields them whole."""
 

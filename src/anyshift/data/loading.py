@@ -77,6 +77,8 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         if (images.decoding.size, images.decoding.region) != (decoding.size, decoding.region):
             images = _decoded_again(images, decoding)
     else:
+        if part.label_error and role != "all":
+            raise UserError(part.label_error)
         listing, part = part, expand_frames(part, decoding)
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)

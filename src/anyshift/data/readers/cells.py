@@ -4,6 +4,7 @@ import logging
 import re
 import unicodedata
 from decimal import Decimal
+from functools import lru_cache
 
 from anyshift.core.errors import UserError
 from anyshift.data.names import folded, format_list, split_named
@@ -13,6 +14,8 @@ log = logging.getLogger(__name__)
 _NUMBER = re.compile(r"-?[0-9]+([.,][0-9]+)?([eE]\+[0-9]{1,2})?")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)")
 NOT_A_NUMBER = frozenset({"nan", "na", "n/a", "null", "none"})
+_TICKS = dict.fromkeys(("1", "true", "x", "×", "✓", "✔", "√", "☑"), True)
+_BLANKS = dict.fromkeys(("0", "false", "", "☐"), False)
 
 
 def split_values(values: list[str], where: str) -> list[str]:
@@ -32,7 +35,10 @@ def label_values(values: list[str], where: str) -> list[str]:
     if numbers - {"1"} and all(map(str.isdecimal, numbers)):  # -1 and 1 alone are two classes
         labels = ["" if label == "-1" else label for label in labels]
     if marks := {old for old, new in zip(values, labels, strict=True) if old and not new}:
-        log.warning(f"{where}: read as having no label: {format_list(sorted(marks))}.")
+        log.warning(
+            f"{where}: read as having no label: {format_list(sorted(marks))}. To keep such a "
+            "value as a class, replace it with a word."
+        )
     # Among words, `NA` and `none` can be real classes.
     if doubtful := {label for label in numbers if label.lower() in NOT_A_NUMBER - {"none"}}:
         log.warning(
@@ -60,6 +66,12 @@ def _plain_values(values: list[str]) -> list[str]:
     if not numbers or not all(numbers.values()):
         return values
     return [numbers.get(value, "") for value in values]
+
+
+@lru_cache(maxsize=64)
+def is_ticked(cell: str) -> bool | None:
+    """Read a cell of a class's own column. The result is None if it is neither tick nor blank."""
+    return (_TICKS | _BLANKS).get(whole_number(cell[:20]) or cell.lower())
 
 
 def whole_number(text: str) -> str:

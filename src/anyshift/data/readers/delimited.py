@@ -6,6 +6,7 @@ import logging
 import re
 from collections.abc import Iterator
 from itertools import islice
+from pathlib import Path
 
 from anyshift.core.errors import UserError
 from anyshift.data.manifest import Manifest
@@ -17,12 +18,12 @@ from anyshift.data.readers.grids import (
     Grid,
     Row,
     find_header,
-    grid_under,
     long_cell_error,
     names_image,
     tidy,
     tidy_row,
 )
+from anyshift.data.readers.headings import grid_under
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,10 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 def parse_delimited(text: str, manifest: Manifest) -> Grid:
     name = str(manifest)
+    if rows := _voc_rows(text, manifest):
+        return Grid([], rows)
     if found := _find_delimiter(text[:_START], manifest):
-        return grid_under(found[1], _rows(text, found[0], name))
+        return grid_under(found[1], _rows(text, found[0], name), manifest)
     numbered = bool(manifest.path_column or manifest.label_column)
     if match := re.search(rf'{IMAGE_ENDING}"? *([,;|])', text[:_START], re.IGNORECASE):
         first = text.count("\n", 0, match.start()) + 1  # titles stand above it
@@ -52,6 +55,24 @@ def no_header(name: str, line: int) -> UserError:
         "'path' and a 'label' column, or give their numbers with --path-column and "
         "--label-column. A label of several words may be put in quotes."
     )
+
+
+def _voc_rows(text: str, manifest: Manifest) -> list[Row]:
+    """Read a Pascal VOC class list, known by its folder or by its right-aligned numbers.
+
+    In it, 1 is present and -1 is absent. A difficult image has 0, and VOC leaves it out.
+    """
+    gap = r"\s+" if "ImageSets" in Path(manifest).absolute().parts else " (?: |(?=-))"
+    pattern, rows = re.compile(rf"(\S+){gap}(-1|0|1)"), []
+    for number, line in enumerate(text.split("\n"), 1):
+        if match := pattern.fullmatch(line := tidy(line)):
+            rows.append((number, [match[1], "" if match[2] == "0" else match[2]]))
+        elif line:
+            return []
+    if not any(cells[1] == "-1" for _, cells in rows):
+        return []
+    log.info(f"{manifest}: a VOC class list, where -1 is absent, 1 is present and 0 has no label.")
+    return rows
 
 
 def _rows(text: str, delimiter: str, name: str) -> Iterator[Row]:

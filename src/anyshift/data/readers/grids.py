@@ -128,8 +128,3 @@ def _unknown_header(top: Sequence[Row]) -> Row | None:
     recurs = any(a == b != "" for row in below if row != cells for a, b in zip(cells, row))  # noqa: B905
     worded = sum(any(map(str.isalpha, cell)) for cell in cells) > 1
     return rows[first - 1] if worded and not recurs else None
-
-
-def grid_under(header: Row, rows: Iterable[Row]) -> Grid:
-    """Keep the rows below `header`, apart from repeats of it."""
-    return Grid(header[1], [row for row in rows if row[0] > header[0] and row[1] != header[1]])

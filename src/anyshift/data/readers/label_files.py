@@ -168,6 +168,7 @@ def _apply(manifest: Listing, path: Path, folder: Listing) -> None:
     log.info(f"{folder.name}: labels come from {path}")
     if split := split_within(path.stem):
         manifest.columns.setdefault("split", [split] * len(files))
+    folder.label_error = folder.label_error or manifest.label_error
     for file, marks in manifest.marks.items():
         folder.marks.setdefault(file, []).extend(marks)
     for key in manifest.columns:
@@ -178,7 +179,7 @@ def _apply(manifest: Listing, path: Path, folder: Listing) -> None:
             folder.paths.append(file)
             for values in (folder.labels, *folder.columns.values()):
                 values.append("")
-        if label and folder.labels[index] not in ("", label):
+        if label and folder.labels[index] not in ("", label) and not manifest.label_error:
             raise UserError(
                 f"{path}: gives {file} the label '{label}', but it already has the label "
                 f"'{folder.labels[index]}'. Name the one manifest to use, and not its folder."

@@ -1,12 +1,12 @@
 """Finding the files that a manifest names, though it was written elsewhere."""
 
 # Plain strings, because a Path for each of 200,000 rows takes seconds.
-# ruff: noqa: PTH117, PTH118, PTH208
+# ruff: noqa: PTH112, PTH113, PTH117, PTH118, PTH208
 import logging
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -25,9 +25,11 @@ log = logging.getLogger(__name__)
 _SAMPLE = 40
 _SEARCH_DEPTH = 4  # levels of folders in which images are looked for by name
 _SEARCH_FOLDERS = 20_000
-_URL = re.compile(r"[a-z][a-z0-9]+://")
+_URL = re.compile(r"[a-z][a-z0-9-]+://")
 _FOREIGN = re.compile(r"/|[A-Za-z]:/")
-_UPLOAD = re.compile(r"(?:.*/)?upload/\d+/[0-9a-f]{8}-")  # Label Studio renames what it is given
+_UPLOAD = re.compile(
+    r"(?:.*/)?upload/(?:\d+/)?[0-9a-f]{8}-"
+)  # Label Studio renames what it is given
 
 
 def locate(manifest: Manifest, written: list[str]) -> list[str]:
@@ -45,7 +47,11 @@ def locate(manifest: Manifest, written: list[str]) -> list[str]:
         base, places = file.parent, _places(file, sample)
     root, dropped = _choose_root(file, base, places, sample, finder)
     expected = [_join(root, path, dropped) for path in paths]
-    found = [finder.find(path) for path in expected]
+    fits = [finder.find(path) for path in expected]
+    for path, files in zip(written, fits, strict=True):
+        if len(files) > 1:
+            raise _several_files(file, path, files)
+    found = [files[0] if files else None for files in fits]
     # A sub-folder that has only some of the images may be one part of several.
     partial = None in found and root.parent == base and not _is_whole(root, file)
     if (partial or not any(found)) and (named := _search(manifest, base, paths, partial)):
@@ -53,6 +59,11 @@ def locate(manifest: Manifest, written: list[str]) -> list[str]:
     if (root, dropped) != (base, 0):
         log.info(f"{file}: its images are in {root}")
     return [old or path for old, path in zip(found, expected, strict=True)]
+
+
+def is_entry(path: str) -> bool:
+    """Tell whether anything but a folder has this path. A broken link counts."""
+    return os.path.isfile(path) or (os.path.lexists(path) and not os.path.isdir(path))
 
 
 def _as_path(written: str) -> str:
@@ -85,7 +96,7 @@ def _choose_root(
     """Return the folder that the paths start from, and how many of their first parts to drop."""
     for rivals, dropped in places:
         hits = {
-            root: sum(finder.find(_join(root, path, dropped)) is not None for path in sample)
+            root: sum(bool(finder.find(_join(root, path, dropped))) for path in sample)
             for root in rivals
             if len(rivals) == 1 or not _is_other_split(root.name, manifest)
         }
@@ -111,6 +122,13 @@ def _several_folders(manifest: Path, folders: list[str]) -> UserError:
     )
 
 
+def _several_files(manifest: Path, path: str, files: list[str]) -> UserError:
+    return UserError(
+        f"{manifest}: {path} fits several files ({format_list(sorted(files))}). Write the whole "
+        "name of the one that is meant, or move the others away."
+    )
+
+
 def _search(manifest: Manifest, base: Path, paths: list[str], partial: bool) -> list[str | None]:
     """Find the images by name anywhere below `base`. The result is empty unless most are found."""
     file, tails = Path(manifest), [path.removeprefix("./") for path in paths]
@@ -123,7 +141,7 @@ def _search(manifest: Manifest, base: Path, paths: list[str], partial: bool) -> 
     for path, tail in zip(paths, tails, strict=True):
         *folders, name = folded(tail).split("/")
         if name not in files and (upload := _UPLOAD.match(path)):
-            folders, name = [], folded(path[upload.end() :])
+            folders, name = [], _as_uploaded(path[upload.end() :])
         fits = [
             os.path.join(folder, entry)
             for parts, folder, entry in files.get(name, ())
@@ -132,7 +150,8 @@ def _search(manifest: Manifest, base: Path, paths: list[str], partial: bool) -> 
         if len(fits) > 1:
             if partial:
                 return []
-            raise _several_folders(file, sorted({fit.rpartition(os.sep)[0] for fit in fits}))
+            rivals = sorted({fit.rpartition(os.sep)[0] for fit in fits})
+            raise _several_folders(file, rivals) if rivals[1:] else _several_files(file, path, fits)
         found.append(fits[0] if fits else None)
     if 2 * found.count(None) >= len(found):
         return []
@@ -157,9 +176,14 @@ def _files_by_name(base: Path, manifest: Path) -> dict[str, list[tuple[list[str]
         parts = [folded(part) for part in (*base.absolute().parts, *below)]
         for entry in entries:
             if suffix(entry) in IMAGE_SUFFIXES and not is_junk(entry):
-                for name in spellings(entry):
+                for name in (*spellings(entry), _as_uploaded(entry)):
                     files[name].append((parts, folder, entry))
     return files
+
+
+def _as_uploaded(name: str) -> str:
+    """Return a key that is the same before and after Label Studio has cleaned a file's name."""
+    return "upload/" + re.sub(r"[^-\w.]", "", folded(name).strip().replace(" ", "_"))
 
 
 def spellings(name: str) -> set[str]:
@@ -179,6 +203,7 @@ def _places(manifest: Path, sample: list[str]) -> Iterator[tuple[list[Path], int
     yield [Path()], 0
     yield _folders(here), 0
     yield [above], 0
+    yield [above.parent / "JPEGImages"], 0  # VOC keeps its lists in `ImageSets/Main`
     own = here.resolve().name  # `pacs-splits` lies beside `pacs`, and `splits` beside `images`
     yield [near for near in _folders(above) if near.name in CONTAINERS or near.name in own], 0
     if all(_FOREIGN.match(path) for path in sample):  # from another machine
@@ -201,29 +226,31 @@ def _join(root: Path, path: str, dropped: int) -> str:
 
 
 class _Finder:
-    """The finder allows for another case or Unicode form, or a lost suffix, if one file fits."""
+    """The finder allows for another case or Unicode form, or a lost suffix."""
 
     def __init__(self) -> None:
         self._entries = cache(self._read_folder)
 
-    def find(self, path: str) -> str | None:
-        if os.path.lexists(path):
-            return path
+    def find(self, path: str, exists: Callable[[str], bool] = is_entry) -> list[str]:
+        """Return the files that fit `path` best, or the folders if `exists` asks for those."""
+        if exists(path):
+            return [path]
         if frame := FRAME_FRAGMENT.search(path):
-            file = self.find(path[: frame.start()])
-            return file and file + frame[0]
+            return [file + frame[0] for file in self.find(path[: frame.start()])]
         parent, name = os.path.split(path)
-        folder = self.find(parent) if parent and parent != path else ""
-        if folder is None:
-            return None
-        close = self._entries(folder).get(folded(name), [])
+        folders = self.find(parent, os.path.isdir) if parent and parent != path else [""]
+        close = {
+            file: composed(entry)
+            for folder in folders
+            for entry in self._entries(folder).get(folded(name), [])
+            if exists(file := os.path.join(folder, entry))
+        }
         exact = composed(name)
-        close = (
-            [entry for entry in close if composed(entry) == exact]
-            or [entry for entry in close if composed(entry).rpartition(".")[0] == exact]
-            or close
+        return (
+            [file for file, entry in close.items() if entry == exact]
+            or [file for file, entry in close.items() if entry.rpartition(".")[0] == exact]
+            or list(close)
         )
-        return os.path.join(folder, close[0]) if len(close) == 1 else None
 
     @staticmethod
     def _read_folder(folder: str) -> dict[str, list[str]]:

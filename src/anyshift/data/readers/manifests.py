@@ -13,9 +13,10 @@ from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, match_classes, natural
 from anyshift.data.readers.delimited import no_header, parse_delimited
 from anyshift.data.readers.grids import Grid, grid_of_records
-from anyshift.data.readers.locate import locate
+from anyshift.data.readers.locate import is_entry, locate
 from anyshift.data.readers.records import parse_json_labels, parse_json_lines
 from anyshift.data.readers.scan import suffix
+from anyshift.data.readers.several_labels import several_labels
 from anyshift.data.readers.tables import Table, table_of
 from anyshift.data.readers.workbooks import WORKBOOK_SUFFIXES, read_workbook
 
@@ -41,11 +42,14 @@ def read_manifest(source: os.PathLike[str], hint: Sequence[str] | None) -> Listi
         else:
             log.warning(f"{manifest}: its labels are used, but {table.doubt.reason}. {advice}")
     listing = list_table(table, manifest, hint)
-    if not any(os.path.lexists(FRAME_FRAGMENT.sub("", path)) for path in listing.paths):
-        log.warning(
-            f"{manifest}: none of its images was found, such as {table.columns['path'][0]}. Give "
-            "their folder with --images, or the column that names them with --path-column."
-        )
+    if not any(is_entry(FRAME_FRAGMENT.sub("", path)) for path in listing.paths):
+        first = table.columns["path"][0]
+        if os.path.isdir(listing.paths[0]):  # noqa: PTH112 (Path's raises on a long name)
+            cause = f"{first} names a folder. List each of its images in a row of its own"
+        else:
+            folder = "Check" if manifest.images else "Give"
+            cause = f"{folder} their folder with --images, or their column with --path-column"
+        log.warning(f"{manifest}: none of its images was found, such as {first}. {cause}.")
     return listing
 
 
@@ -88,11 +92,12 @@ def list_table(table: Table, manifest: Manifest, hint: Sequence[str] | None) -> 
         pairs = format_list((f"{number} is {names[number]}" for number in natural(names)), 3)
         log.info(f"{path}: classes are named after their folders: {pairs}.")
         labels = [names.get(label, "") for label in labels]
+    label_error = several_labels(str(path), files, labels, hint, table.lines)
     columns |= {"path": files, "label": labels}
     if table.marks:
         columns = _join_rows(columns)
     listing = list_files(path.stem, columns.pop("path"), columns.pop("label"), path)
-    listing.columns = columns
+    listing.columns, listing.label_error = columns, label_error
     for file, mark in zip(files, table.marks, strict=False):
         if mark:
             listing.marks.setdefault(file, []).append(mark)

@@ -20,6 +20,7 @@ from anyshift.data.names import composed, format_list, natural, split_within
 from anyshift.data.readers.cells import split_values
 from anyshift.data.readers.columns import OPTIONAL_COLUMNS, guess_columns, named_column
 from anyshift.data.readers.memory import IMAGE_KEYS, LABEL_KEYS, label_names
+from anyshift.data.readers.several_labels import several_labels
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,11 @@ def read_parquet(
 
     paths = [f"{file}[{row}]" for file, n in zip(files, counts, strict=True) for row in range(n)]
     labels = columns.pop("label")
-    return Listing(name, paths, labels, fetch, columns, origin=str(source.resolve()), stamp=stamp)
+    listing = Listing(
+        name, paths, labels, fetch, columns, origin=str(source.resolve()), stamp=stamp
+    )
+    listing.label_error = several_labels(name, paths, labels, hint)
+    return listing
 
 
 def _add_splits(

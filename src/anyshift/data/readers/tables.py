@@ -3,7 +3,6 @@
 import logging
 import re
 from dataclasses import dataclass, field
-from functools import lru_cache
 
 from anyshift.core.errors import UserError
 from anyshift.data.listing import Mark
@@ -17,7 +16,7 @@ from anyshift.data.readers.boxes import (
     parse_marks,
     unclear_box_columns,
 )
-from anyshift.data.readers.cells import group_values, label_values, split_values, whole_number
+from anyshift.data.readers.cells import group_values, is_ticked, label_values, split_values
 from anyshift.data.readers.columns import (
     candidates,
     column_key,
@@ -28,13 +27,14 @@ from anyshift.data.readers.columns import (
 from anyshift.data.readers.delimited import no_header, parse_delimited
 from anyshift.data.readers.grids import MAX_CELL_LENGTH, Grid, Row, long_cell_error, names_image
 from anyshift.data.readers.provenance import Doubt, doubt_labels
+from anyshift.data.readers.scan import suffix
+from anyshift.data.readers.workbooks import WORKBOOK_SUFFIXES
 from anyshift.data.spreadsheets import unescape
 
 log = logging.getLogger(__name__)
 
 _FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
 _SAMPLE_COLUMNS = {"path", "label", "sampling", "draw_order", "skipped"}
-_MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
 # These columns are never taken for the label merely because they stand beside the path.
 _NOT_A_LABEL = re.compile(
     r"text|caption|prompt|description|comments?|notes?|url|width|height|size|date|time(stamp)?"
@@ -211,14 +211,8 @@ def _infer_label(grid: Grid, places: dict[str, int], table: Table, name: str) ->
     return grid
 
 
-@lru_cache(maxsize=64)
-def _mark(cell: str) -> bool | None:
-    """Read a one-hot cell. The result is None if the cell is anything else."""
-    return _MARKS.get(whole_number(cell[:20]) or cell.lower())
-
-
 def _ones(binary: list[int], cells: list[str]) -> list[int]:
-    return [at for at in binary if at < len(cells) and _mark(cells[at])]
+    return [at for at in binary if at < len(cells) and is_ticked(cells[at])]
 
 
 def _one_hot_columns(grid: Grid, places: dict[str, int]) -> list[int]:
@@ -226,7 +220,7 @@ def _one_hot_columns(grid: Grid, places: dict[str, int]) -> list[int]:
     rows = _body(grid)
 
     def is_binary(at: int) -> bool:
-        return all(_mark(cells[at]) is not None for cells in rows if at < len(cells))
+        return all(is_ticked(cells[at]) is not None for cells in rows if at < len(cells))
 
     if "label" in places and not is_binary(places["label"]):
         return []
@@ -291,7 +285,7 @@ def _columns(
     rows: list[Row], places: dict[str, int], width: int, name: str
 ) -> dict[str, list[str]]:
     columns: dict[str, list[str]] = {column: [] for column in ("label", *places)}
-    lines, pathless = [], []
+    lines, pathless, typed = [], [], suffix(name) in WORKBOOK_SUFFIXES
     for line, cells in rows:
         values = {column: cells[at] if at < len(cells) else "" for column, at in places.items()}
         if cells and cells[0].startswith("#") and not names_image(values["path"]):
@@ -299,7 +293,7 @@ def _columns(
         if len(cells) > width:
             raise UserError(
                 f"{name}, line {line}: {len(cells)} cells under {width} column names. "
-                "Put quotes around a value that contains the delimiter."
+                + ("Name each column." if typed else "Put quotes around a value with a delimiter.")
             )
         if any("\n" in value for value in values.values()):
             raise UserError(f"{name}, line {line}: a value spans lines. Is a quote left open?")

@@ -1,13 +1,11 @@
 """Labels in a spreadsheet's own file: `.xlsx`, `.xls` or `.ods`."""
 
 import logging
-import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
 from anyshift.core.errors import UserError
-from anyshift.data.archives import check_expansion
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import format_list
 from anyshift.data.readers.grids import (
@@ -16,22 +14,20 @@ from anyshift.data.readers.grids import (
     Row,
     cell_text,
     find_header,
-    grid_under,
     names_image,
     tidy_row,
 )
+from anyshift.data.readers.headings import grid_under
+from anyshift.data.readers.sheet_sizes import Merge, survey_workbook
 
 log = logging.getLogger(__name__)
 
 WORKBOOK_SUFFIXES = frozenset({"xlsx", "xlsm", "xls", "ods"})
-MAX_SHEET_CELLS = 50_000_000
-
-_LAST_CELL = re.compile(rb'dimension ref="(?:[A-Z]+\d+:)?([A-Z]{1,3})(\d{1,7})"')
 
 
 def read_workbook(manifest: Manifest) -> Grid:
     """Read the visible sheet with the best header. A warning names other sheets with one."""
-    sheets = _read_sheets(Path(manifest))
+    sheets = read_sheets(Path(manifest))
     headers = {
         title: found
         for title, rows in sheets.items()
@@ -50,26 +46,28 @@ def read_workbook(manifest: Manifest) -> Grid:
         )
     rows = sheets[title]
     if title in headers:
-        return grid_under(headers[title][1], rows)
+        return grid_under(headers[title][1], rows, manifest)
     first = next((at for at, (_, cells) in enumerate(rows) if any(map(names_image, cells))), 0)
     return Grid([], rows[first:])  # titles stand above the first image
 
 
-def _read_sheets(path: Path) -> dict[str, list[Row]]:
+def read_sheets(path: Path) -> dict[str, list[Row]]:
+    """Return the rows with content of each visible sheet."""
     import python_calamine as calamine
 
-    merged = path.suffix.lower() != ".ods"  # calamine cannot read that format's merged cells
     try:
-        if zipfile.is_zipfile(path):
-            _check_size(path)
+        ods_merges = survey_workbook(path) if zipfile.is_zipfile(path) else {}
+        has_merges = path.suffix.lower() != ".ods"  # calamine cannot read that format's
         with calamine.CalamineWorkbook.from_path(path) as book:
-            return {
-                sheet.name: _rows(
-                    book.get_sheet_by_name(sheet.name, load_merged_cells=merged), merged
-                )
+            sheets = (
+                book.get_sheet_by_name(sheet.name, load_merged_cells=has_merges)
                 for sheet in book.sheets_metadata
                 if sheet.visible == calamine.SheetVisibleEnum.Visible
                 and sheet.typ == calamine.SheetTypeEnum.WorkSheet
+            )
+            return {
+                x.name: _rows(x, x.merged_cell_ranges if has_merges else ods_merges.get(x.name, []))
+                for x in sheets
             }
     except UserError:
         raise
@@ -77,30 +75,12 @@ def _read_sheets(path: Path) -> dict[str, list[Row]]:
         raise UserError(f"{path}: not a readable workbook ({error}). Save it as CSV.") from error
 
 
-def _check_size(path: Path) -> None:
-    """Refuse a workbook that would not fit in memory, where its empty cells take room too."""
-    with zipfile.ZipFile(path) as packed:
-        parts = packed.infolist()
-        check_expansion(path, sum(part.file_size for part in parts), len(parts))
-        for part in parts:
-            with packed.open(part) as file:
-                last = _LAST_CELL.search(file.read(4096))
-            if not last:
-                continue
-            columns = sum((letter - 64) * 26**at for at, letter in enumerate(last[1][::-1]))
-            if columns * int(last[2]) > MAX_SHEET_CELLS:
-                raise UserError(
-                    f"{path}: a sheet reaches to {(last[1] + last[2]).decode()}, past the limit "
-                    f"of {MAX_SHEET_CELLS:,} cells. Delete its stray cells."
-                )
-
-
-def _rows(sheet: Any, merged: bool) -> list[Row]:
+def _rows(sheet: Any, merges: list[Merge]) -> list[Row]:
     if not sheet.start:
         return []
     values, (top, left) = sheet.to_python(), sheet.start
     # A cell that is merged down a column applies to each of its rows.
-    for (first, column), (last, _) in sheet.merged_cell_ranges if merged else ():
+    for (first, column), (last, _) in merges:
         if first >= top and 0 <= column - left < sheet.width:
             for row in values[first - top + 1 : last - top + 1]:
                 row[column - left] = values[first - top][column - left]

@@ -18,7 +18,8 @@ from anyshift.core.files import write_json
 from anyshift.data import ImageSet, concatenate
 from anyshift.field.guarantees import Field, fit_rule
 from anyshift.field.labels import Labels, match_labels
-from anyshift.field.samples import COLLECTED, DRAW_ORDER, RANDOM, SAMPLING, sample_order
+from anyshift.field.samples import sample_order
+from anyshift.field.sheet import COLLECTED, DRAW_ORDER, RANDOM, SAMPLING
 from anyshift.heads.rule import Rule
 from anyshift.model.rows import Learnt, image_ids
 

@@ -21,9 +21,9 @@ from anyshift.evaluation.metrics import balanced_accuracy
 from anyshift.field.choose import FIRST_ROUND, ROUND
 from anyshift.field.guarantees import Field, fit_rule
 from anyshift.field.labels import Labels
+from anyshift.field.sheet import Sheet
 from anyshift.field.update import updated_model
-from anyshift.labelling.session import Session
-from anyshift.labelling.sheet import Sheet
+from anyshift.labelling.session import Answer, Session
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import image_ids
 from anyshift.model.site import Answers
@@ -71,8 +71,8 @@ def labelled(
         sheet = Sheet(Path(folder, "labels.csv"))
         session = Session(model, [blind], sheet, {}, seed, "cpu", strict=True)
         for count in range(FIRST_ROUND, max(counts) + 1, ROUND):
-            for row in map(rows.__getitem__, session.add(count - len(sheet.rows), random)):
-                session.answer(int(ids[row]), pool.classes[pool.labels[row]], skipped=False)
+            for row in map(rows.__getitem__, session.add(count - len(sheet), random)):
+                session.answer([Answer(id=int(ids[row]), label=pool.classes[pool.labels[row]])])
             if count in counts:
                 sheets[count] = pool.subset([rows[path] for path in sheet.column("path")])
     return sheets

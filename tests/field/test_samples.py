@@ -94,8 +94,8 @@ def test_a_sample_holds_no_label_and_never_replaces_a_file(model, field, tmp_pat
     file = tmp_path / "sample.csv"
     anyshift.estimate(model, field, sample=file)
     header, *listed = read(file)
-    assert header == ["path", "label", "sampling", "draw_order"]
-    assert [row[2:] for row in listed] == [["random", str(number)] for number in range(1, 31)]
+    assert header == ["path", "label", "sampling", "draw_order", "anyshift_id"]
+    assert [row[2:4] for row in listed] == [["random", str(number)] for number in range(1, 31)]
     assert sorted(row[:2] for row in listed) == sorted([str(path), ""] for path in field.iterdir())
     with pytest.raises(anyshift.UserError, match="may hold work"):
         anyshift.estimate(model, field, sample=file)

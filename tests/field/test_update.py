@@ -186,3 +186,47 @@ def test_related_images_are_held_out_together(tint_run, tmp_path):
         model = anyshift.update(tint_run, field, labels=file, out=tmp_path / column)
         found[column] = model.info["updates"][-1]["after"]["accuracy"]
     assert found["group"] < min(0.6, found["note"] - 0.15)
+
+
+def test_corrected_and_cleared_labels_are_forgotten_with_their_classes(
+    command, tint_run, site, tmp_path
+):
+    images = sorted(site.iterdir())[::5]
+
+    def write(changes):
+        return label_file(
+            tmp_path / "labels.csv", images, row=lambda x: f"{x},{changes.get(x, truth(x))}"
+        )
+
+    typos = {images[0]: "c00", images[1]: "?", images[2]: "new"}
+    first = anyshift.update(tint_run, site, labels=write(typos), out=tmp_path / "one")
+    assert set(first.classes) == {"c0", "c1", "c2", "c00", "?", "new"}
+    file, out = write({images[1]: "", images[2]: "new"}), tmp_path / "two"
+    printed = command("update", tmp_path / "one", site, "--labels", file, "--out", out)[1]
+    assert "Forgot 2 earlier labels" in printed and "no label left: ?, c00" in printed
+    second = anyshift.load(out)
+    fresh = anyshift.update(tint_run, site, labels=file, out=tmp_path / "fresh")
+    assert second.classes == fresh.classes == ("c0", "c1", "c2", "new")
+    assert np.allclose(second.predict_proba(site), fresh.predict_proba(site), atol=1e-4)
+
+
+def test_a_correction_refits_a_head_even_if_its_held_out_answers_agree(tint_run, site, tmp_path):
+    images = sorted(site.iterdir())[::4]
+    file = label_file(
+        tmp_path / "labels.csv", images, row=lambda x: f"{x},{'c1' if x == images[0] else truth(x)}"
+    )
+    first = anyshift.update(tint_run, site, labels=file, out=tmp_path / "one")
+    second = anyshift.update(first, site, labels=label_file(file, images), out=tmp_path / "two")
+    record = second.info["updates"][-1]
+    assert (record["before"]["accuracy"], record["head_changed"]) == (1, True)
+
+
+def test_blank_rows_of_another_file_take_no_label_back(tint_run, site, tmp_path):
+    images = sorted(site.iterdir())
+    file = label_file(tmp_path / "first.csv", images[::10])
+    first = anyshift.update(tint_run, site, labels=file, out=tmp_path / "one")
+    file = label_file(
+        tmp_path / "second.csv", images, row=lambda x: f"{x},{truth(x) * (x in images[1::10])}"
+    )
+    second = anyshift.update(first, site, labels=file, out=tmp_path / "two")
+    assert second.info["updates"][-1]["labelled"] == 24

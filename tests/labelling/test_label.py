@@ -1,7 +1,10 @@
 # ruff: noqa: F811
 import io
 import shutil
+import zipfile
+from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import tifffile
@@ -10,9 +13,10 @@ from PIL import Image
 
 import anyshift
 from anyshift import UserError
+from anyshift.data import duplicates
+from anyshift.field.sheet import Sheet
 from anyshift.labelling.app import Goal, create_app
-from anyshift.labelling.session import Session
-from anyshift.labelling.sheet import Sheet
+from anyshift.labelling.session import Answer, Session
 from tests.sites import fill, read_rows, site, tint_run, truth  # noqa: F401
 
 
@@ -22,7 +26,7 @@ def add(run, field, file, count, **options):
 
 def opened(run, field, file, count=50):
     session = Session(anyshift.load(run), [field], Sheet(file), {}, 0, "cpu", strict=False)
-    return TestClient(create_app(session, Goal(session, count, False), ""), "http://127.0.0.1:1")
+    return TestClient(create_app(session, Goal(session, count, False), str), "http://127.0.0.1:1")
 
 
 def test_each_call_adds_blank_rows_and_keeps_the_others(command, tint_run, site, tmp_path):
@@ -50,7 +54,7 @@ def test_a_random_round_of_known_copies_is_followed_by_another(tint_run, site, t
     sheet = Sheet(tmp_path / "sample.csv")
     session = Session(anyshift.load(tint_run), [field], sheet, {}, 0, "cpu", strict=False)
     (goal := Goal(session, 2, random=True)).top_up()
-    session.answer(int(session.rows()[0]["id"]), "c0", skipped=False)
+    session.answer([Answer(id=session.rows()[0]["id"], label="c0")])
     goal.top_up()
     assert [row["label"] for row in session.rows()] == ["c0", ""]
 
@@ -72,21 +76,75 @@ def test_near_copies_are_never_asked_for(tint_run, tmp_path, caplog):
 
 def test_a_file_from_a_spreadsheet_keeps_its_own_columns_and_rows(tint_run, site, tmp_path):
     shutil.copy(next(site.glob("c0*")), tmp_path / "é.png")
-    file = tmp_path / "labels.csv"
-    file.write_bytes(
-        "note;File name;Class\r\n=1+1;é.png;C0\r\nlost;gone.png;c1\r\n".encode("cp1252")
+    lines = ["note;File name;Class", "=1+1;é.png;C0", "-1,5;gone.png;c1"]
+    (file := tmp_path / "labels.csv").write_bytes("\n".join(lines).encode("cp1252"))
+    added = add(tint_run, site, file, 2)
+    header, first, second, *new = file.read_bytes().decode("cp1252").split("\n")[:-1]
+    assert header == f"{lines[0]};sampling;anyshift_id"
+    assert [first, second] == [f"{line};given;" for line in lines[1:]]
+    assert [line.split(";")[:4] for line in new] == [["", path, "", "chosen"] for path in added]
+
+
+def write_video(file, frames):
+    with av.open(str(file), "w") as container:
+        stream = container.add_stream("ffv1", rate=1)
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], "bgr0"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    return file
+
+
+@pytest.mark.parametrize("kind", ["archive", "array", "video", "bytes"])
+def test_copies_keep_their_size_and_name_and_count_as_the_fields_images(kind, tint_run, tmp_path):
+    coarse = np.random.default_rng(0).integers(0, 256, (3, 6, 8, 3), np.uint8)
+    pixels, folder = coarse.repeat(180, 1).repeat(180, 2), tmp_path / "field"
+    folder.mkdir()
+    for index, picture in enumerate(pixels):
+        Image.fromarray(picture).save(folder / f"lot17_{index}.jpg")
+    if kind == "archive":
+        field, name = shutil.make_archive(folder, "zip", folder), "lot17_"
+    elif kind == "video":
+        field, name = write_video(tmp_path / "lot17.mkv", pixels), "lot17.mkv_t="
+    elif kind == "array":
+        field, name = pixels, "arrays["
+    else:
+        field, name = [x.read_bytes() for x in folder.iterdir()], "images["
+    files = list(map(Path, add(tint_run, field, file := tmp_path / "l.csv", 3, random=True)))
+    assert [(x.name.startswith(name), Image.open(x).size) for x in files] == [
+        (True, (1440, 1080))
+    ] * 3
+    assert anyshift.estimate(tint_run, field, labels=fill(file, lambda _: "c0")).labelled == 3
+
+
+def test_a_copy_never_replaces_another_picture_of_its_name(tint_run, site, tmp_path):
+    pictures, files = sorted(site.iterdir())[:2], []
+    for picture in pictures:
+        with zipfile.ZipFile(tmp_path / "day.zip", "w") as archive:
+            archive.write(picture, "IMG_1.png")
+        files += map(Path, add(tint_run, tmp_path / "day.zip", tmp_path / "l.csv", 1))
+    assert [(x.name, x.read_bytes()) for x in files] == [
+        ("IMG_1.png", x.read_bytes()) for x in pictures
+    ]
+
+
+def test_each_choice_is_compared_in_detail_with_a_bounded_number(
+    tint_run, site, tmp_path, monkeypatch
+):
+    sizes, compare = [], duplicates._same_picture
+    monkeypatch.setattr(
+        duplicates, "_same_picture", lambda a, b: sizes.append(len(a)) or compare(a, b)
     )
-    add(tint_run, site, file, 2)
-    first, second, *new = read_rows(file)
-    assert first == {"note": "'=1+1", "File name": "é.png", "Class": "C0", "sampling": "given"}
-    assert (second["note"], len(new)) == ("lost", 2)
+    assert len(add(tint_run, site, tmp_path / "l.csv", 60)) == 60
+    assert 0 < max(sizes) <= 16
 
 
 @pytest.mark.parametrize(
     ("name", "text"),
     [
         ("l.csv", "path,label,confidence\na.png,c0,0.900000\n"),
-        ("l.csv", "My labels\npath,label\na.png,c0\n"),
+        ("l.csv", "path,label\na.png,c0,more\n"),
+        ("l.csv", "a.png,c0\n"),
         ("l.csv", "year,sales\n2020,3\n"),
         ("l.json", "[]"),
     ],
@@ -116,10 +174,9 @@ def test_answers_are_on_disk_at_once_beside_edits_from_elsewhere(tint_run, site,
     file = tmp_path / "labels.csv"
     client = opened(tint_run, site, file, count=25)
     rows = client.post("/state", json={}).json()["rows"]
-    assert [set(row) for row in rows] == [{"id", "name", "label", "skipped"}] * 20  # and no guess
-    assert (
-        client.post("/answer", json={"id": rows[0]["id"], "label": " C1"}).json()["label"] == "c1"
-    )
+    fields = {"id", "name", "size", "label", "skipped", "mark"}  # and no guess
+    assert [set(row) for row in rows] == [fields] * 20
+    client.post("/answer", json={"id": rows[0]["id"], "label": " C1"})
     client.post("/answer", json={"id": rows[1]["id"], "skipped": True})
     assert client.post("/answer", json={"id": rows[2]["id"], "label": "#N/A"}).status_code == 400
     assert [(row["label"], row["skipped"]) for row in read_rows(file)[:3]] == [

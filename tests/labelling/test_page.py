@@ -5,10 +5,8 @@ import threading
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
-import pytest
 from playwright.sync_api import expect
 
-import anyshift
 from tests.browser import page, running  # noqa: F401
 from tests.sites import read_rows, site  # noqa: F401
 
@@ -62,8 +60,6 @@ def test_labelling_by_keyboard_survives_a_kill(page, stripes_run, site, tmp_path
         press(page, "4", then=4)
         assert page.locator("b").count() == 0
         assert page.evaluate("document.documentElement.scrollWidth") == 820
-        with pytest.raises(anyshift.UserError, match="another `anyshift label` has it"):
-            anyshift.label(stripes_run, site, labels=file, page=False)
         waiting = page.locator("#name").inner_text()
     page.keyboard.press("1")
     expect(page.locator("#problem")).to_contain_text("was not saved")

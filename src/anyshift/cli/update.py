@@ -60,6 +60,10 @@ def _print(record: dict[str, Any]) -> None:
     echo(record["decision"])
     if record["new_classes"]:
         echo(f"New classes: {', '.join(record['new_classes'])}")
+    if record["forgotten"]:
+        echo(f"Forgot {record['forgotten']} earlier labels, which were corrected or cleared.")
+    if record["dropped_classes"]:
+        echo(f"Dropped classes, which have no label left: {', '.join(record['dropped_classes'])}")
     echo(f"{record['changed']} of the {record['images']} field images get another answer.", "")
     before, after = record["before"], record["after"]
     rows = [

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 _SIDE = 32
 _FREQUENCIES = 8
 _ORDERINGS, _NEIGHBOURS, _MOST_PAIRS_EACH = 12, 4, 4
+_MOST_COMPARED = 16  # of the images that a `CopyFilter` remembers, the coarsely nearest
 _COARSE_AGREEMENT = 0.98
 _DETAIL_AGREEMENT = 0.8
 _WORST_PIXEL = 0.35  # as a share of the picture's contrast
@@ -46,11 +47,15 @@ class CopyFilter:
     def __init__(self) -> None:
         self._digests: set[bytes] = set()
         self._thumbnails: list[np.ndarray] = []
+        self._features = np.empty((1, _FREQUENCIES**2), np.float32)  # doubled whenever it is full
 
     def add(self, images: ImageSet, row: int) -> None:
         if (key := images.records["digest"][row].tobytes()) not in self._digests:
             self._digests.add(key)
-            self._thumbnails.append(_thumbnails(images, np.array([row])))
+            if (count := len(self._thumbnails)) == len(self._features):
+                self._features = np.concatenate([self._features] * 2)
+            self._thumbnails.append(picture := _thumbnails(images, np.array([row])))
+            self._features[count] = _coarse(picture)[0]
 
     def has_copy(self, images: ImageSet, row: int) -> bool:
         if images.records["digest"][row].tobytes() in self._digests:
@@ -58,7 +63,10 @@ class CopyFilter:
         if not self._thumbnails or images.decoding.size < _LEAST_SIDE:
             return False
         picture = _thumbnails(images, np.array([row]))
-        return bool(_same_picture(np.concatenate(self._thumbnails), picture).any())
+        distances = self._features[: len(self._thumbnails)] @ -_coarse(picture)[0]
+        count = min(_MOST_COMPARED, len(distances))
+        nearest = [self._thumbnails[at] for at in distances.argpartition(count - 1)[:count]]
+        return bool(_same_picture(np.concatenate(nearest), picture).any())
 
 
 def connect(pairs: np.ndarray, count: int) -> np.ndarray:
@@ -84,16 +92,20 @@ def _thumbnails(images: ImageSet, indices: np.ndarray) -> np.ndarray:
 
 
 def _features(images: ImageSet, indices: np.ndarray) -> np.ndarray:
-    """Return unit vectors of low cosine frequencies, weighted so that the lowest do not rule."""
-    side, steps = min(_SIDE, images.decoding.size), np.arange(_FREQUENCIES)
-    basis = np.cos(np.pi * steps[:, None] * (np.arange(side) + 0.5) / side).astype(np.float32)
-    emphasis = np.hypot(steps[:, None], steps)
     features = np.empty((len(indices), _FREQUENCIES**2), np.float32)
     with progress("Looking for duplicates", len(indices)) as advance:
         for batch in batches(len(indices), images.decoding.size):
-            grey = _thumbnails(images, indices[batch]).mean(1)
-            features[batch] = (basis @ grey @ basis.T * emphasis).reshape(len(batch), -1)
+            features[batch] = _coarse(_thumbnails(images, indices[batch]))
             advance(len(batch))
+    return features
+
+
+def _coarse(thumbnails: np.ndarray) -> np.ndarray:
+    """Return unit vectors of low cosine frequencies, weighted so that the lowest do not rule."""
+    side, steps = thumbnails.shape[-1], np.arange(_FREQUENCIES)
+    basis = np.cos(np.pi * steps[:, None] * (np.arange(side) + 0.5) / side).astype(np.float32)
+    waves = basis @ thumbnails.mean(1) @ basis.T * np.hypot(steps[:, None], steps)
+    features = waves.reshape(len(thumbnails), -1).astype(np.float32)
     return features / (np.linalg.norm(features, axis=1, keepdims=True) + 1)  # a plain image is 0
 
 

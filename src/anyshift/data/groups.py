@@ -85,6 +85,11 @@ def _clue(images: ImageSet, key: str) -> list[str]:
     return images.clues[key].tolist() if key in images.clues else [""] * len(images)
 
 
+def files_of(images: ImageSet) -> list[str]:
+    """Return each image's file on disk, even one out of an archive, or nothing if it has none."""
+    return _clue(images, _FILE)
+
+
 def _keys(kind: str, values: Iterable[str]) -> list[str]:
     """Give each value a key that is the same however a spreadsheet has written it."""
 

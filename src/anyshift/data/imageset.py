@@ -101,10 +101,14 @@ class ImageSet:
         """Read the chosen images into a fresh uint8 array of shape (n, size, size, 3)."""
         return self._store.read(self._rows[self._indices(indices)])
 
+    def undecoded(self, indices: Any) -> Iterator[Any]:
+        """Yield the chosen images as their source gives them: as paths, bytes or pixels."""
+        return self._store.originals(self._rows[self._indices(indices)])
+
     def originals(self, indices: Any) -> Iterator[Image.Image]:
         """Read the chosen images from their source again, whole, upright and at their own size."""
         indices = self._indices(indices)
-        for index, image in zip(indices, self._store.originals(self._rows[indices]), strict=True):
+        for index, image in zip(indices, self.undecoded(indices), strict=True):
             try:
                 if isinstance(image, UnreadableImage):
                     raise image

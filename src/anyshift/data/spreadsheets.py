@@ -21,17 +21,18 @@ def write_csv(path: str | Path, header: Sequence[str], rows: Iterable[Sequence[A
             temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             writer = csv.writer(file)
-            writer.writerow(map(_as_text, header))
-            writer.writerows(map(_as_text, row) for row in rows)
+            writer.writerow(map(escape, header))
+            writer.writerows(map(escape, row) for row in rows)
     except OSError as error:
         raise UserError(f"{path}: cannot write it: {error.strerror}.") from error
 
 
-def _as_text(cell: Any) -> Any:
+def escape(cell: Any) -> Any:
+    """Put an apostrophe in front of text that a spreadsheet would run."""
     risky = isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell)
     return f"'{cell}" if risky else cell
 
 
 def unescape(cell: str) -> str:
     """Return the text that `write_csv` was given for this cell."""
-    return cell[1:] if cell.startswith("'") and _as_text(cell[1:]) == cell else cell
+    return cell[1:] if cell.startswith("'") and escape(cell[1:]) == cell else cell

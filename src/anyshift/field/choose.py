@@ -85,14 +85,15 @@ class Chooser:
         Twins are told by distance, since a whole rare class can lie in one direction.
         """
         chosen, columns, untried = list[int](), itertools.cycle(likelihoods.T), free.copy()
+        taken = np.pad(self.space.scaled(listed), ((0, min(count, len(free))), (0, 0)))
+        squares, end = np.square(taken).sum(1), len(listed)
         while likelihoods.size and len(chosen) < count and untried.any():
             untried[best := int(np.where(untried, next(columns), -np.inf).argmax())] = False
-            offsets = (
-                np.concatenate([listed, self.space.features[chosen]]) - self.space.features[best]
-            )
-            twin = np.square(offsets / self.space.spread).sum(1).min() < 2 * (1 - TWIN_COSINE)
-            if not twin and accept(best):
+            row = self.space.scaled(self.space.features[best])
+            distance = (squares[:end] - 2 * (taken[:end] @ row)).min() + row @ row
+            if distance >= 2 * (1 - TWIN_COSINE) and accept(best):
                 chosen.append(best)
+                taken[end], squares[end], end = row, row @ row, end + 1
         return chosen
 
     def _nearness(self, listed: np.ndarray) -> np.ndarray:

@@ -16,19 +16,15 @@ from anyshift.data import ImageSet, concatenate, match_classes
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import BLANK, label_weight, share_interval, true_labels
 from anyshift.field.samples import (
-    CHOSEN,
-    COLLECTED,
-    GIVEN,
     LEARNT_ADVICE,
-    RANDOM,
-    SAMPLING,
-    SKIPPED,
     draw_numbers,
     drawn_at_random,
     groups_of,
     read_sheet,
+    require_labels,
     sampling_marks,
 )
+from anyshift.field.sheet import CHOSEN, COLLECTED, GIVEN, RANDOM, SAMPLING, SKIPPED
 from anyshift.model.model import Model
 from anyshift.model.rows import Learnt, image_ids
 
@@ -98,7 +94,9 @@ def read_labels(
             "This model has lost its memory.safetensors, so it cannot tell the labels that it "
             "learnt from a fair sample. Copy that file back, or update the original model again."
         )
-    sheets = [read_sheet(source, model, names, strict) for source in sources]
+    sheets = [read_sheet(source, model, names, field, strict) for source in sources]
+    for sheet in sheets:
+        require_labels(sheet)
     return match_labels(sheets, field, model.classes, learnt)
 
 

@@ -1,28 +1,39 @@
 """Drawing a random sample of field images, and reading the files and folders that hold labels."""
 
+import io
+import os
+import re
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from anyshift.core.errors import UserError
 from anyshift.core.files import atomic
 from anyshift.data import ImageSet, load_images, match_classes, related_units, write_csv
 from anyshift.data.archives import ARCHIVE_SUFFIXES
 from anyshift.data.class_map import rename_classes
-from anyshift.data.readers.cells import whole_number
+from anyshift.data.picture_ids import PICTURE_ID, REPLACED, follow_pictures, picture_id
 from anyshift.data.sampling import random_order
+from anyshift.data.sources import read_sources
+from anyshift.data.stores import digest
+from anyshift.field.sheet import (
+    CHOSEN,
+    COLLECTED,
+    DRAW_ORDER,
+    GIVEN,
+    RANDOM,
+    SAMPLING,
+    Sheet,
+    draw_number,
+    journal_of,
+)
 from anyshift.model.model import Model
 from anyshift.model.rows import Learnt
 from anyshift.training.source import training_split
 
-# A label file's `sampling` column says how each row came there. `GIVEN` rows were there before the
-# column was, and count as the random sample that a file without it is taken for. `COLLECTED` rows
-# were gathered because of their class, as from a scrap bin.
-SAMPLING, RANDOM, CHOSEN, GIVEN, COLLECTED = "sampling", "random", "chosen", "given", "collected"
-DRAW_ORDER, SKIPPED = "draw_order", "skipped"  # the columns that say how far the labeller came
+LONGEST_FILE_NAME = 60  # characters, of a copy
 LEARNT_ADVICE = (
     "Give images of other clips, patients or lots. If these only share their names or numbers with "
     "learnt ones, rename them."
@@ -34,9 +45,10 @@ def write_sample(path: Path, images: ImageSet, size: int, seed: int, learnt: Lea
 
     It shows no prediction, which would sway whoever labels it.
     """
-    rows = enumerate(sample_order(images, seed, learnt)[:size].tolist(), 1)
-    cells = ([as_file(images, row, path), "", RANDOM, str(number)] for number, row in rows)
-    write_csv(path, ["path", "label", SAMPLING, DRAW_ORDER], cells)
+    files = [as_file(images, row, path) for row in sample_order(images, seed, learnt)[:size]]
+    cells = ([file, "", RANDOM, number, picture_id(file)] for number, file in enumerate(files, 1))
+    write_csv(path, ["path", "label", SAMPLING, DRAW_ORDER, PICTURE_ID], cells)
+    journal_of(path).unlink(missing_ok=True)  # of an earlier file of this name
 
 
 def sample_order(images: ImageSet, seed: int, learnt: Learnt) -> np.ndarray:
@@ -65,39 +77,79 @@ def groups_of(images: ImageSet) -> np.ndarray:
 def as_file(images: ImageSet, row: int, sheet: Path) -> str:
     """Return the image's own file, or a copy beside `sheet` if it has none that a list can name."""
     own, folder = images.paths[row], sheet.with_name(f"{sheet.stem}-images")
-    if Path(own).is_file() and own.isprintable() and "\\" not in Path(own).as_posix():
+    if os.path.isfile(own) and own.isprintable() and "\\" not in Path(own).as_posix():  # noqa: PTH113
         return str(Path(own).absolute())
-    file = folder / f"{images.records['digest'][row].tobytes().hex()[:16]}.png"
+    name, content = _copy(images, row)
+    if (file := folder / name).exists() and file.read_bytes() != content:
+        file = folder / digest(content).hex()[:8] / name
     with atomic(file) as temporary:
-        Image.fromarray(images.pixels(row)[0]).save(temporary, "PNG")
+        temporary.write_bytes(content)
     return str(file.absolute())
 
 
+def _copy(images: ImageSet, row: int) -> tuple[str, bytes]:
+    """Return a name and the content for a file that holds an image at its own size."""
+    name = "".join(x if x.isprintable() else "_" for x in Path(images.paths[row]).name)
+    name = re.sub(r'[\\:*?"<>|#]', "_", name)[-LONGEST_FILE_NAME:]
+    source = next(images.undecoded([row]))
+    if isinstance(source, str | Path):
+        return name, Path(source).read_bytes()
+    if isinstance(source, bytes) and source.startswith(b"\xff\xd8"):  # it may decode at half size
+        return name.removesuffix(".jpg") + ".jpg", source
+    images.original(row).save(file := io.BytesIO(), "PNG", icc_profile=None)
+    return name.removesuffix(".png") + ".png", file.getvalue()
+
+
 def read_sheet(
-    source: str | PathLike[str], model: Model, names: Mapping[str, str], strict: bool = False
+    source: str | PathLike[str],
+    model: Model,
+    names: Mapping[str, str],
+    field: ImageSet,
+    strict: bool = False,
 ) -> ImageSet:
     """Read one source of labels, with each file once and with its classes renamed by `names`.
 
     It is a label file, whose images may lie anywhere, or a folder of class folders, or one folder
     that is named for a class. Its `sampling` column holds one of the four marks for every row.
+    A picture that is no longer where the label file says is looked for in `field`.
     """
     path = Path(source).expanduser()  # `source` may be a Manifest, whose options a Path would lose
+    if path.is_file() and journal_of(path).exists():
+        Sheet(source)  # which puts back any answers that an older copy was saved over
     hint = [*model.classes, *names]
-    sheet = load_images(source, model.decoding, strict=strict, classes=hint)
+    parts = [follow_pictures(part, field) for part in read_sources(source, hint)]
+    sheet = load_images(parts, model.decoding, strict=strict, classes=hint)
+    if (
+        any(skip.path.endswith(REPLACED) for skip in sheet.skipped)
+        and not (sheet.labels >= 0).any()
+    ):
+        raise UserError(
+            f"{path}: other pictures have replaced the files that it labels. Add the folder that "
+            f"now holds the labelled pictures to IMAGES. If they were only edited, empty the "
+            f"column '{PICTURE_ID}'."
+        )
     if not len(sheet):
-        raise UserError(f"{path}: none of the images that it lists can be read.")
+        raise UserError(
+            f"{path}: none of the images that it lists can be read. If they have moved, give their "
+            "folder with --images."
+        )
     folder = path.is_dir() or path.name.lower().endswith(ARCHIVE_SUFFIXES)
     if folder and not sheet.classes and match_classes([sheet.name], hint)[0] >= 0:
         sheet = sheet.replace(classes=(sheet.name,), labels=np.zeros(len(sheet)))
-    if not (sheet.labels >= 0).any():
+    if folder and not (sheet.labels >= 0).any():
         raise UserError(
             f"{path}: its images have no class. Put them in a folder for each class, inside it."
-            if folder
-            else f"{path}: no row has a label yet. Fill in its 'label' column, from the top."
         )
     marks = np.full(len(sheet), COLLECTED) if folder else sampling_marks(sheet)
     sheet = sheet.replace(name=str(path), columns={**sheet.columns, SAMPLING: marks})
     return _without_repeats(path, rename_classes(sheet, names))
+
+
+def require_labels(sheet: ImageSet) -> None:
+    if not (sheet.labels >= 0).any():
+        raise UserError(
+            f"{sheet.name}: no row has a label yet. Fill in its 'label' column, from the top."
+        )
 
 
 def drawn_at_random(sheet: ImageSet) -> np.ndarray:
@@ -119,10 +171,6 @@ def draw_numbers(sheet: ImageSet) -> np.ndarray:
     """Return each row's place in the random draw, from 1, or 0 if the file does not say."""
     cells = sheet.columns.get(DRAW_ORDER, np.full(len(sheet), ""))
     return np.array([draw_number(cell) for cell in cells.tolist()], np.int64)
-
-
-def draw_number(cell: str) -> int:
-    return max(0, int(whole_number(cell[:12]) or 0))
 
 
 def learnt_images(model: Model) -> Learnt:

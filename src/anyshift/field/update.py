@@ -17,11 +17,11 @@ from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import balanced_accuracy, class_report
 from anyshift.field.refit import Examples, FieldSpace, Refit
-from anyshift.field.samples import drawn_at_random, groups_of, read_sheet
+from anyshift.field.samples import drawn_at_random, groups_of, read_sheet, require_labels
 from anyshift.field.sites import site_to_write
 from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
-from anyshift.model.rows import Learnt, Rows, image_ids
+from anyshift.model.rows import UNLABELLED, Learnt, Rows, image_ids
 from anyshift.model.site import NotFinite, Site
 from anyshift.training.run_folder import RunFolder
 
@@ -55,7 +55,8 @@ def update(
 
     The encoders stay as they are, and the source images are not needed. The head is fitted to the
     labels and to the source rows that the model remembers, so a class with few labels keeps what
-    the source taught. An updated model can be updated again, and remembers its labels.
+    the source taught. An updated model can be updated again. It remembers its labels, and forgets
+    those that have since been corrected or cleared, with any new class that has no label left.
 
     Parameters
     ----------
@@ -98,9 +99,12 @@ def update(
     model = site_to_write(run, site)
     field = read_inputs(model, images, strict)
     require_readable(field)
-    sheet = concatenate(read_sheet(source, model, names, strict) for source in sources)
+    sheets = [read_sheet(source, model, names, field, strict) for source in sources]
+    sheet = concatenate(_rows_that_count(sheet, model.active_site) for sheet in sheets)
+    require_labels(sheet)
     with folder.claim(overwrite) as claim:
-        model = updated_model(Predictor(model, device=device), field, sheet, max_false_alarms)
+        predictor, files = Predictor(model, device=device), [Path(x.name).name for x in sheets]
+        model = updated_model(predictor, field, sheet, max_false_alarms, files)
         model.save(claim.folder.path)
     log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
     return model
@@ -119,15 +123,28 @@ def rows_in_field(ids: Iterable[int], field: ImageSet) -> np.ndarray:
 
 
 def updated_model(
-    predictor: Predictor, field: ImageSet, sheet: ImageSet, max_false_alarms: float | None = None
+    predictor: Predictor,
+    field: ImageSet,
+    sheet: ImageSet,
+    max_false_alarms: float | None = None,
+    files: Sequence[str] = (),
 ) -> Model:
-    """Return the predictor's model, with its site's head fitted to the labels in `sheet`."""
+    """Return the predictor's model, with its site's head fitted to the labels in `sheet`.
+
+    An image that `sheet` lists without a label is forgotten. The history records `files`.
+    """
     model, site, labelled = predictor.model, predictor.site, sheet.subset(sheet.labels >= 0)
     classes, truth = _classes(labelled, model.classes)
     features, new = (predictor.embed(images) for images in (field, labelled))
     if not (features.isfinite().all() and new.isfinite().all()):
         raise NotFinite("The model's features are not finite, so it cannot be updated.")
-    rows = _remember(site.field.labelled, labelled, new, truth, site.answer(new).labels.numpy())
+    old = site.field.labelled
+    cleared = np.setdiff1d(image_ids(sheet), image_ids(labelled))
+    kept = old[~np.isin(old.ids.numpy(), cleared)]
+    rows = _remember(kept, labelled, new, truth, site.answer(new).labels.numpy())
+    forgotten = len(old) - int((rows.labels[: len(kept)] == kept.labels).sum())
+    rows, classes = _without_unused_classes(rows, classes, site)
+    dropped = [name for name in site.classes if name not in classes]
     truth, before = rows.labels.numpy(), rows.answers.numpy()
     places = rows_in_field(rows.ids.tolist(), field)
     groups = _groups(rows, concatenate([labelled, field.subset(places[places >= 0])]))
@@ -141,7 +158,8 @@ def updated_model(
     )
 
     counts = np.bincount(truth, minlength=len(classes))
-    unchanged = bool(counts.all() and (before == truth).all()) and max_false_alarms is None
+    agrees = bool(counts.all() and (before == truth).all())
+    unchanged = agrees and max_false_alarms is None and not (forgotten or dropped)
     updated, after = site, before
     if not unchanged:
         updated = site.with_head(fit.head, classes=classes, temperature=1.0)
@@ -153,7 +171,7 @@ def updated_model(
         learnt=site.learnt | Learnt.of(labelled, among=field),
     )
 
-    answers = (x.head(features).argmax(1).numpy() for x in (site, updated))
+    was, now = (np.take(x.classes, x.head(features).argmax(1).numpy()) for x in (site, updated))
     # The labels were not drawn at random, so the field's classes are taken from the estimate.
     estimated = np.repeat(np.arange(len(classes)), np.round(fit.point.counts).astype(int))
     record = {
@@ -164,11 +182,14 @@ def updated_model(
         "decision": _decision(unchanged, len(truth), classes[fit.point.common], max_false_alarms),
         "head_changed": not unchanged,
         "source_share": 1.0 if unchanged else fit.source_share,
-        "new_classes": list(classes[len(model.classes) :]),
+        "new_classes": [name for name in classes if name not in site.classes],
+        "dropped_classes": dropped,
+        "forgotten": forgotten,
+        "files": list(files),
         "labelled": len(truth),
         "labels": {classes[c]: int(counts[c]) for c in np.flatnonzero(counts)},
         "images": len(field),
-        "changed": int(np.not_equal(*answers).sum()),
+        "changed": int((was != now).sum()),
         "before": _figures(before, truth, classes),
         "after": _figures(after, truth, classes),
         "caveat": CAVEAT.format(why=_bias(labelled, whole_groups)),
@@ -180,6 +201,19 @@ def updated_model(
             "classes are a guess. Label some of it with `anyshift label`, and add that file."
         )
     return with_site(model, updated.with_history(updates=(*site.history.updates, record)))
+
+
+def _rows_that_count(sheet: ImageSet, site: Site) -> ImageSet:
+    """Keep a file's blank rows only if the site has learnt from it, since they are then cleared.
+
+    Such a file is known by its name, or by a remembered image that it still labels.
+    """
+    name, labelled = Path(sheet.name).name, sheet.subset(sheet.labels >= 0)
+    named = any(name in step.get("files", ()) for step in site.history.updates)
+    if named or np.isin(image_ids(labelled), site.field.labelled.ids.numpy()).any():
+        return sheet
+    require_labels(sheet)
+    return labelled
 
 
 def _classes(labelled: ImageSet, known: Sequence[str]) -> tuple[tuple[str, ...], np.ndarray]:
@@ -232,6 +266,18 @@ def _remember(
     z, labels, before = zip(*rows.values(), strict=True)
     ids = torch.tensor(list(rows))
     return Rows(torch.stack(z), torch.tensor(labels), ids, torch.tensor(before))
+
+
+def _without_unused_classes(
+    rows: Rows, classes: Sequence[str], site: Site
+) -> tuple[Rows, tuple[str, ...]]:
+    """Drop each class that an update added and that has no label left, and renumber the rest."""
+    trained = torch.arange(len((site.prior or site.head).bias))
+    kept = torch.cat([trained, rows.labels]).unique()
+    numbers = torch.full((len(classes) + 1,), UNLABELLED)  # the last stands for no answer
+    numbers[kept] = torch.arange(len(kept))
+    rows = dataclasses.replace(rows, labels=numbers[rows.labels], answers=numbers[rows.answers])
+    return rows, tuple(classes[label] for label in kept.tolist())
 
 
 def _groups(rows: Rows, images: ImageSet) -> np.ndarray:

@@ -8,12 +8,14 @@ from typing import Any
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from PIL import Image
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from anyshift.core.errors import UserError
+from anyshift.core.style import style_sheet
 from anyshift.field.choose import FIRST_ROUND, ROUND
-from anyshift.labelling.pictures import encoded, source_examples
-from anyshift.labelling.session import Session
+from anyshift.field.sheet import CHOSEN, RANDOM
+from anyshift.labelling.pictures import Size, encoded, source_examples
+from anyshift.labelling.session import Answer, Session
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 READ_AHEAD = 3  # the next round is chosen once at most this many images are open
@@ -26,14 +28,10 @@ _HEADERS = {
 }
 
 
-class Answer(BaseModel):
-    id: int
-    label: str = ""
-    skipped: bool = False
-
-
 class Wish(BaseModel):
+    version: str = ""  # of the state that the page has
     extend: bool = False  # beyond the goal, by one round
+    screen: int = Field(0, ge=0, le=100)  # images that the page shows at once, in a grid
 
 
 class Goal:
@@ -42,17 +40,23 @@ class Goal:
     def __init__(self, session: Session, count: int, random: bool) -> None:
         self.session, self.random, self.exhausted = session, random, False
         self._lock = threading.Lock()  # two tabs must not each add a round
-        labelled, waiting = self._counts()
-        # The next multiple of `count`, so that the same command resumes towards the same goal.
-        self.labels = max(count * (labelled // count + 1), labelled + waiting)
+        # The same command resumes towards the same goal, and an updated model starts a new one.
+        learnt, sampling = set(session.model.learnt.ids.tolist()), RANDOM if random else CHOSEN
+        listed = session.listed().items()
+        earlier = sum(key in learnt or x.sampling != sampling for key, x in listed if x.label)
+        self.labels = max(earlier + count, sum(self._counts()))
 
-    def top_up(self) -> None:
-        """List the next round, if the open images are about to run out."""
+    def extend(self, count: int) -> None:
+        with self._lock:
+            self.labels = max(self.labels, self._counts()[0] + count)
+
+    def top_up(self, screen: int = 0) -> None:
+        """List the next round, if the open images are about to run out or do not fill `screen`."""
         with self._lock:
             labelled, waiting = self._counts()
-            missing = self.labels - labelled - waiting
-            if missing > 0 and waiting <= READ_AHEAD and not self.exhausted:
-                count = min(missing, ROUND if labelled + waiting else FIRST_ROUND)
+            count = (ROUND if labelled + waiting else FIRST_ROUND) * (waiting <= READ_AHEAD)
+            count = min(max(count, screen - waiting), self.labels - labelled - waiting)
+            if count > 0 and not self.exhausted:
                 self.exhausted = len(self.session.add(count, self.random)) < count
                 # A random round may hold nothing but copies of pictures that have their label.
                 while not (self.exhausted or self._counts()[1]):
@@ -60,15 +64,15 @@ class Goal:
                     self.exhausted = len(self.session.add(count, self.random)) < count
 
     def _counts(self) -> tuple[int, int]:
-        rows = self.session.rows()
-        labelled = sum(bool(row["label"]) for row in rows)
-        return labelled, len(rows) - labelled - sum(row["skipped"] for row in rows)
+        listed = self.session.listed().values()
+        labelled = sum(bool(x.label) for x in listed)
+        return labelled, len(listed) - labelled - sum(x.skipped for x in listed)
 
 
-def create_app(session: Session, goal: Goal, next_command: str) -> FastAPI:
+def create_app(session: Session, goal: Goal, next_command: Callable[[], str]) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.middleware("http")(_only_this_page)
-    examples = source_examples(session.model)
+    examples, reading = source_examples(session.model), threading.Lock()
 
     @app.exception_handler(UserError)
     async def refuse(_: Request, error: UserError) -> JSONResponse:
@@ -76,35 +80,50 @@ def create_app(session: Session, goal: Goal, next_command: str) -> FastAPI:
 
     @app.post("/state")
     def state(wish: Wish) -> dict[str, Any]:
-        goal.labels += ROUND * wish.extend
-        goal.top_up()
+        """Return all that the page shows, or nothing if the page has that already."""
+        if wish.extend:
+            goal.extend(max(ROUND, wish.screen))
+        goal.top_up(wish.screen)
+        command = next_command()
+        version = f"{session.sheet.version} {goal.labels} {goal.exhausted} {command}"
+        if version == wish.version:
+            return {}
         return {
+            "version": version,
             "file": session.sheet.path.name,
-            "classes": [
-                {"name": x, "examples": len(examples.get(x, ()))} for x in session.classes()
-            ],
             "rows": session.rows(),
+            "classes": [
+                {"name": name, "key": key, "examples": len(examples.get(name, ()))}
+                | {"trained": name in session.model.classes}
+                for name, key in session.classes().items()
+            ],
+            "marking": getattr(session.model.active_site, "patches", None) is not None,
+            "region": session.model.decoding.region,
             "goal": goal.labels,
             "exhausted": goal.exhausted,
-            "readAhead": READ_AHEAD,
-            "next": next_command,
+            "next": command,
         }
 
     @app.post("/answer")
-    def answer(given: Answer) -> dict[str, str]:
-        return {"label": session.answer(given.id, given.label, given.skipped)}
+    def answer(given: Answer | list[Answer]) -> dict[str, list[str]]:
+        refused = session.answer(given if isinstance(given, list) else [given])
+        return {"refused": list(map(str, refused))}
 
     @app.get("/picture/{image}")
-    def picture(image: int) -> Response:
-        if (found := session.picture(image)) is None:
-            raise HTTPException(404, "The label file lists no such image.")
-        return _picture_response(found, "private, max-age=3600")
+    def picture(image: int, size: Size = "screen") -> Response:
+        return _picture_response(session.picture(image), size, "private, max-age=3600")
 
     @app.get("/example/{number}")
-    def example(number: int, name: str) -> Response:
+    def example(number: int, name: str, size: Size = "screen") -> Response:
         if not 0 <= number < len(examples.get(name, ())):
             raise HTTPException(404, "The source has no such example.")
-        return _picture_response(Image.fromarray(examples[name].pixels(number)[0]), "no-cache")
+        with reading:
+            original = examples[name].original(number)
+        return _picture_response(original, size, "no-cache")
+
+    @app.get("/style.css")
+    def style() -> Response:
+        return Response(style_sheet(), media_type="text/css")
 
     @app.get("/{name:path}")
     def page(name: str) -> Response:
@@ -116,8 +135,8 @@ def create_app(session: Session, goal: Goal, next_command: str) -> FastAPI:
     return app
 
 
-def _picture_response(picture: Image.Image, caching: str) -> Response:
-    content, kind = encoded(picture)
+def _picture_response(picture: Image.Image, size: Size, caching: str) -> Response:
+    content, kind = encoded(picture, size)
     return Response(content, media_type=kind, headers={"Cache-Control": caching})
 
 

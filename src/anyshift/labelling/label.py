@@ -2,27 +2,23 @@
 
 import logging
 import os
-import shlex
 import sys
 import threading
 import webbrowser
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from functools import partial
 from os import PathLike
 from socket import socket
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from anyshift.core.errors import UserError
-from anyshift.core.files import cache_root
 from anyshift.core.logs import each_message_once
 from anyshift.data.class_map import ClassMap, read_class_map
-from anyshift.data.stores import digest
+from anyshift.field.sheet import Sheet
+from anyshift.labelling.next_command import next_command
 from anyshift.labelling.session import Session
-from anyshift.labelling.sheet import Sheet
 from anyshift.model.model import Run, open_model
-from anyshift.model.site import SOURCE
 from anyshift.serving.sockets import bind
 
 log = logging.getLogger(__name__)
@@ -53,9 +49,11 @@ def label(
     run, *images, site, device, strict
         As for `predict`. Any labels that the images carry are ignored.
     labels
-        A CSV file with the columns `path` and `label`. If it exists, it is continued.
+        A CSV file with the columns `path` and `label`. If it exists, it is continued, and no
+        other cell of it changes.
     count
-        How many rows to add or, on the page, how many labels to aim for.
+        How many rows to add or, on the page, how many labels to aim for. These include the
+        ones that earlier sittings asked for, unless the model has learnt them.
     page
         Whether to serve the page. Without it, the new rows are left blank.
     random
@@ -80,36 +78,24 @@ def label(
     if count < 1:
         raise UserError(f"Ask for at least 1 image, not {count}.")
     sheet, names = Sheet(labels), read_class_map(map)
-    with _claimed(sheet), bind("127.0.0.1", port) if page else nullcontext() as listener:
+    with bind("127.0.0.1", port) if page else nullcontext() as listener:
         with each_message_once():
             session = Session(open_model(run, site), images, sheet, names, seed, device, strict)
-        before = len(sheet.rows)
+        before = len(sheet)
         if listener:
-            _serve(
-                listener, session, count, random, _next_command(run, images, sheet, site, random)
-            )
+            command = partial(next_command, run, images, session, site, random)
+            _serve(listener, session, count, random, command)
         elif len(session.add(count, random)) < count:
             log.warning(
-                f"Found only {len(sheet.rows) - before} of {count} images. The others are listed "
+                f"Found only {len(sheet) - before} of {count} images. The others are listed "
                 "already, were learnt from, or are copies of those."
             )
         return sheet.column("path")[before:]
 
 
-@contextmanager
-def _claimed(sheet: Sheet) -> Iterator[None]:
-    name = digest(os.fsencode(sheet.path.resolve())).hex()
-    (folder := cache_root() / "locks").mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / f"labels-{name}.lock", timeout=0):
-            yield
-    except Timeout:
-        raise UserError(
-            f"{sheet.path}: another `anyshift label` has it. Stop that first."
-        ) from None
-
-
-def _serve(listener: socket, session: Session, count: int, random: bool, command: str) -> None:
+def _serve(
+    listener: socket, session: Session, count: int, random: bool, command: Callable[[], str]
+) -> None:
     import uvicorn
 
     from anyshift.labelling.app import Goal, create_app
@@ -134,20 +120,5 @@ def _serve(listener: socket, session: Session, count: int, random: bool, command
     finally:
         server.should_exit = True
         thread.join(5)
-    log.info(
-        f"{sum(map(bool, session.sheet.column('label')))} images are labelled. Next: {command}"
-    )
-
-
-def _next_command(
-    run: Run, images: Sequence[Any], sheet: Sheet, site: str | None, random: bool
-) -> str:
-    def shown(value: Any, placeholder: str) -> str:
-        return os.fspath(value) if isinstance(value, str | PathLike) else placeholder
-
-    verb, out = ("calibrate", "calibrated") if random else ("update", "updated")
-    given = [shown(run, "RUN"), *dict.fromkeys(shown(source, "IMAGES") for source in images)]
-    if site is not None:  # labels for a new site are chosen by the model as it was trained
-        given += ["--site", "NEW-SITE" if site == SOURCE and not random else site]
-    command = shlex.join(["anyshift", verb, *given, "--labels", str(sheet.path), "--out", out])
-    return command.encode(errors="replace").decode()
+    labelled = sum(bool(x.label) for x in session.listed().values())
+    log.info(f"{labelled} images are labelled. Next: {command()}")

@@ -75,7 +75,8 @@ function save(row, label, skipped, message) {
   unsaved += 1;
   saving = saving.then(async () => {
     try {
-      const saved = await post("answer", { id: row.id, label, skipped });
+      await post("answer", { id: row.id, label, skipped });
+      const saved = { label };
       if (row.label === label) row.label = saved.label;
       if (saved.label && !state.classes.some(({ name }) => name === saved.label)) {
         state.classes.push({ name: saved.label, examples: 0 });
@@ -188,7 +189,7 @@ function render() {
   $("undo").disabled = !history.length;
   renderClasses();
   renderEnd(wanted);
-  if (wanted && open.length <= state.readAhead && $("problem").hidden) load();
+  if (wanted && open.length <= 3 && $("problem").hidden) load();
 }
 
 // Input

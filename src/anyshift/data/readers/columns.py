@@ -31,6 +31,7 @@ COLUMN_NAMES = {
     "sampling": ("sampling",),  # how `anyshift label` came to ask for the image
     "draw_order": ("draworder",),  # its place in a random sample, which outlasts any sorting
     "skipped": ("skipped",),
+    "anyshift_id": ("anyshiftid",),  # of the picture that the row was made for
 }
 OPTIONAL_COLUMNS = tuple(column for column in COLUMN_NAMES if column not in ("path", "label"))
 

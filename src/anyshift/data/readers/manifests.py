@@ -11,6 +11,7 @@ from anyshift.core.files import read_text
 from anyshift.data.listing import FRAME_FRAGMENT, Listing, list_files
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, match_classes, natural
+from anyshift.data.picture_ids import PICTURE_ID, mark_replaced
 from anyshift.data.readers.delimited import no_header, parse_delimited
 from anyshift.data.readers.grids import Grid, grid_of_records
 from anyshift.data.readers.locate import is_entry, locate
@@ -42,7 +43,8 @@ def read_manifest(source: os.PathLike[str], hint: Sequence[str] | None) -> Listi
         else:
             log.warning(f"{manifest}: its labels are used, but {table.doubt.reason}. {advice}")
     listing = list_table(table, manifest, hint)
-    if not any(is_entry(FRAME_FRAGMENT.sub("", path)) for path in listing.paths):
+    found = (is_entry(FRAME_FRAGMENT.sub("", path)) for path in listing.paths)
+    if not (PICTURE_ID in listing.columns or any(found)):  # by their ids, they may yet be found
         first = table.columns["path"][0]
         if os.path.isdir(listing.paths[0]):  # noqa: PTH112 (Path's raises on a long name)
             cause = f"{first} names a folder. List each of its images in a row of its own"
@@ -92,6 +94,7 @@ def list_table(table: Table, manifest: Manifest, hint: Sequence[str] | None) -> 
         pairs = format_list((f"{number} is {names[number]}" for number in natural(names)), 3)
         log.info(f"{path}: classes are named after their folders: {pairs}.")
         labels = [names.get(label, "") for label in labels]
+    files = mark_replaced(files, columns[PICTURE_ID]) if PICTURE_ID in columns else files
     label_error = several_labels(str(path), files, labels, hint, table.lines)
     columns |= {"path": files, "label": labels}
     if table.marks:

@@ -34,7 +34,7 @@ from anyshift.data.spreadsheets import unescape
 log = logging.getLogger(__name__)
 
 _FOOTER = re.compile(r"```|(grand |sub)?totals?:?", re.IGNORECASE)
-_SAMPLE_COLUMNS = {"path", "label", "sampling", "draw_order", "skipped"}
+SAMPLE_COLUMNS = {"path", "label", "sampling", "draw_order", "skipped", "anyshift_id", *SIDES}
 # These columns are never taken for the label merely because they stand beside the path.
 _NOT_A_LABEL = re.compile(
     r"text|caption|prompt|description|comments?|notes?|url|width|height|size|date|time(stamp)?"
@@ -82,7 +82,7 @@ def table_of(grid: Grid, manifest: Manifest) -> Table:
         grid = label_studio.without_bookkeeping(grid, manifest)
     header, table = grid.header, Table({}, grid.header)
     # The sample that `estimate` writes is read under the same flags as the images it came from.
-    path_column = None if {"path"} < set(header) <= _SAMPLE_COLUMNS else manifest.path_column
+    path_column = None if {"path"} < set(header) <= SAMPLE_COLUMNS else manifest.path_column
     label_column = manifest.label_column or grid.label_column
     places = find_columns(header, name, path_column, label_column, _optional(header, manifest))
     if "path" not in places:
@@ -134,7 +134,7 @@ def _add_boxes(grid: Grid, places: dict[str, int], manifest: Manifest) -> list[s
 def _optional(header: list[str], manifest: Manifest) -> dict[str, str]:
     """Return the chosen optional columns. A sample that anyshift wrote cannot have them."""
     chosen = manifest.optional_columns
-    if chosen and set(header) <= _SAMPLE_COLUMNS:
+    if chosen and set(header) <= SAMPLE_COLUMNS:
         names = format_list(f"'{name}'" for name in chosen.values())
         log.warning(f"{manifest}: has only paths and labels, so it is read without {names}.")
         return {}

@@ -22,6 +22,9 @@ def predict(
     details: Annotated[
         bool, typer.Option("--details", help="Add each class's probability, and the novelty.")
     ] = False,
+    maps: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write each image's heat map here.")
+    ] = None,
     pairs: options.AdapterSettings = None,
     batch_size: options.StreamBatch = 32,
     seed: options.StreamSeed = 0,
@@ -48,6 +51,7 @@ def predict(
         min_confidence=min_confidence,
         max_novelty=max_novelty,
         details=details,
+        maps=maps,
         overwrite=overwrite,
     )
     failed = sum(prediction.error is not None for prediction in predictions)

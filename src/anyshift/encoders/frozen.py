@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from anyshift.data import ImageSet
+from anyshift.data.stores import digest
 from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.cutting import READ_OUT
 from anyshift.encoders.int8 import int8_works, quantise, with_rounded_weights
 from anyshift.encoders.store import VectorStore
 from anyshift.encoders.tensors import tensors_digest, weights_version
@@ -35,18 +37,29 @@ class FrozenEncoder:
         self.backbone, self.device = backbone, torch.empty(0, device=device).device
         self.rounded = backbone.spec.int8 and not float32
         self.int8 = self.rounded and device.type == "cpu" and int8_works()
+        # While this is a dictionary, it holds what `last_layers` read of the latest batch.
+        self.kept: dict[bytes, Tensor] | None = None
 
-    @torch.no_grad()
     def encode(self, pixels: np.ndarray) -> Tensor:
         """Compute the features of uint8 `(images, size, size, 3)`, and return them on the CPU."""
-        placed = self._placed()
-        x = placed.normalize(to_images(pixels, self.device))
-        network: nn.Module = placed
-        chunk = FLOAT_CHUNK if x.is_cpu else len(x)
-        if self.int8:
-            network, chunk = self._derive("int8", lambda: quantise(placed)), INT8_CHUNK
-        with torch.autocast(x.device.type, enabled=False):
-            return torch.cat([network(part) for part in x.split(chunk)]).float().cpu()
+        first, last = self._halves(self.int8)
+        if self.kept is None:
+            return self._run(first + last, self._inputs(pixels)).float().cpu()
+        x = self._run(first, self._inputs(pixels))
+        self.kept = dict(zip(map(digest, map(np.ascontiguousarray, pixels)), x, strict=True))
+        return self._run(last, x).float().cpu()
+
+    def last_layers(self) -> nn.Sequential:
+        """Return the layers, in float32, through which a heat map needs gradients."""
+        return self._halves(int8=False)[1]
+
+    def last_inputs(self, pixels: np.ndarray) -> Tensor:
+        """Return what `last_layers` reads of these images. Those that were `kept` need no pass."""
+        keys, known = [digest(np.ascontiguousarray(x)) for x in pixels], dict(self.kept or {})
+        if new := [row for row, key in enumerate(keys) if key not in known]:
+            made = self._run(self._halves(self.int8)[0], self._inputs(pixels[new]))
+            known |= {keys[row]: x for row, x in zip(new, made, strict=True)}
+        return torch.stack([known[key] for key in keys])
 
     def cached(self, images: ImageSet, rows: np.ndarray) -> Tensor:
         """Return the features of some rows. The pixels of a cached image are not even read."""
@@ -62,6 +75,27 @@ class FrozenEncoder:
         arithmetic = self.int8 or (self.rounded and "rounded weights")
         described = spec.model_dump(exclude={"commit"})  # two commits may hold the same weights
         return VectorStore([described, layers, arithmetic, weights], spec.name, spec.size)
+
+    def _inputs(self, pixels: np.ndarray) -> Tensor:
+        return self._placed().normalize(to_images(pixels, self.device))
+
+    @torch.no_grad()
+    def _run(self, network: nn.Module, x: Tensor) -> Tensor:
+        chunk = INT8_CHUNK if self.int8 else FLOAT_CHUNK if x.is_cpu else len(x)
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.cat([network(part) for part in x.split(chunk)])
+
+    def _halves(self, int8: bool) -> tuple[nn.Sequential, nn.Sequential]:
+        """Cut a ViT before the layer that gathers its patches. Any other network is all last."""
+        placed = self._placed()
+        stem, (*stages, pool) = placed.stem, (*placed.stages, placed.pool)
+        if int8:
+            stem, (*stages, pool) = self._derive("int8", lambda: quantise(placed))
+        layers = nn.Sequential(stem, *(layer for stage in stages for layer in stage), pool)
+        if placed.spec.cuts[-1:] != ((READ_OUT,),):
+            return layers[:0], layers
+        cut = -2 if pool[0].vit.global_pool == "token" else -1
+        return layers[:cut], layers[cut:]
 
     def _placed(self) -> Backbone:
         backbone, device = self.backbone, self.device

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -23,6 +23,7 @@ from anyshift.encoders.sharing import with_tensors
 from anyshift.encoders.tensors import tensors_digest, weights_version
 from anyshift.heads.head import Head
 from anyshift.heads.rule import Rule, with_limits
+from anyshift.model.maps import MapFiles
 from anyshift.model.model_card import model_card, write_model_card
 from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, Predictor, open_predictor
 from anyshift.model.remote import model_folder
@@ -155,6 +156,7 @@ class Model:
         min_confidence: float | None = None,
         max_novelty: float | None = None,
         details: bool = False,
+        maps: str | PathLike[str] | None = None,
     ) -> Predictions:
         """Label images.
 
@@ -162,7 +164,7 @@ class Model:
         ----------
         *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
             As for `anyshift.predict`.
-        min_confidence, max_novelty, details
+        min_confidence, max_novelty, details, maps
             As for `anyshift.predict`.
 
         Returns
@@ -177,11 +179,17 @@ class Model:
         adapter, limits = (adapt, shares, adapter_settings), (min_confidence, max_novelty)
         with self._ready(site, adapter, device, limits) as predictor:
             inputs = read_inputs(predictor.model, images, strict)
-            answers = predictor.predict(inputs, None, batch_size, seed=seed, novelty=details)
+            files = None if maps is None else MapFiles(maps, inputs, images)
+            with files.drawing(predictor) if files else nullcontext() as on_batch:
+                answers = predictor.predict(
+                    inputs, None, batch_size, seed=seed, novelty=details, on_batch=on_batch
+                )
             if decision := predictor.adapter.decision():
                 log.info(decision)
         classes = predictor.site.classes
         found = predictions_of(answers, inputs.paths, classes, details)
+        if files:
+            found = (replace(x, map=str(path)) for x, path in zip(found, files.paths, strict=True))
         rows = dict(zip(inputs.positions.tolist(), found, strict=True))
         rows |= {s.position: Prediction(s.path, None, None, s.cause) for s in inputs.skipped}
         return Predictions(

@@ -34,6 +34,7 @@ def predict(
     min_confidence: float | None = None,
     max_novelty: float | None = None,
     details: bool = False,
+    maps: str | PathLike[str] | None = None,
     overwrite: bool = False,
 ) -> Predictions:
     """Label images. Unless an adapter is named, each answer depends on its own image alone.
@@ -66,6 +67,9 @@ def predict(
         `calibrate` stored in the model always applies.
     details
         Whether to add the probability of every class and, to the table, each image's novelty.
+    maps
+        A folder in which to write each image under a heat map of the evidence for its answer.
+        Only earlier maps of the same images are replaced.
 
     Returns
     -------
@@ -95,6 +99,7 @@ def predict(
         min_confidence=min_confidence,
         max_novelty=max_novelty,
         details=details,
+        maps=maps,
     )
     if path:
         write_predictions(path, predictions)

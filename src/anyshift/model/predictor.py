@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -78,12 +78,14 @@ class Predictor:
         survey: bool = True,
         features: bool = False,
         novelty: bool = False,
+        on_batch: Callable[[np.ndarray, Answers], None] | None = None,
     ) -> Answers:
         """Reset the adapter, feed it every image in `order`, and return rows in the set's order.
 
         The order is a shuffle by `seed` unless one is given. With `survey`, the adapter may look
         at all of the images before it answers. An adapter that changes the encoders needs a second
         pass for the features and the novelty, so it gives them only if they are asked for.
+        `on_batch` gets each batch's rows and answers, before the adapter sees the next.
         """
         order = stream_order("shuffled", images.labels, seed) if order is None else order
         if not (batches := split_stream(order, batch_size)):
@@ -95,6 +97,8 @@ class Predictor:
                 answers = self._answer_features(self.embedder.of_rows(images, rows))
             else:
                 answers = self.step(images.pixels(rows), features=features or novelty)
+            if on_batch:
+                on_batch(rows, answers)
             parts.append(answers if features else answers._replace(features=None))
         return Answers.joined(parts).rows(order.argsort()).require_finite()
 

@@ -40,6 +40,8 @@ class Prediction:
         How unlike every image that the model remembers this one is, from 0 to 1. A model that
         remembers none gives no novelty. Under an adapter that changes the encoders, it takes a
         second pass, and is given only with `details` or `max_novelty`.
+    map
+        With `maps`, the file that shows the image under its heat map.
     """
 
     path: str
@@ -49,6 +51,7 @@ class Prediction:
     guess: str | None = None
     probabilities: dict[str, float] | None = field(default=None, hash=False)
     novelty: float | None = None
+    map: str | None = None
 
     @property
     def abstained(self) -> bool:
@@ -82,6 +85,7 @@ class Predictions(list[Prediction], Tabular):
         columns = ["path", "label", "confidence"]
         columns += ["error"] * any(p.error for p in self)
         columns += ["abstained", "guess"] * self._may_abstain
+        columns += ["map"] * any(p.map for p in self)
         for p in self:
             row = {column: getattr(p, column) for column in columns}
             if self._classes:
@@ -164,7 +168,9 @@ def holds_predictions(path: Path) -> bool:
         header = next(rows)
         return (
             header[:3] == ["path", "label", "confidence"]
-            and all(re.fullmatch("error|abstained|guess|novelty|p_.*", x, re.S) for x in header[3:])
+            and all(
+                re.fullmatch("error|abstained|guess|map|novelty|p_.*", x, re.S) for x in header[3:]
+            )
             and all(len(r) == len(header) and re.fullmatch(r"(\d\.\d{6})?", r[2]) for r in rows)
         )
     return False

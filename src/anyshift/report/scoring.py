@@ -18,6 +18,7 @@ from anyshift.evaluation.metrics import (
     true_labels,
 )
 from anyshift.field.samples import drawn_at_random
+from anyshift.model.maps import draw_map, evidence_grids
 from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt
@@ -25,8 +26,7 @@ from anyshift.model.shares import Shares
 from anyshift.report.charts import Chart, coverage_chart, reliability_chart
 from anyshift.report.confusion import Confusion, confusion
 from anyshift.report.novel import NovelGroup, novel_groups
-from anyshift.report.pictures import overlay, picture_url, thumbnail
-from anyshift.report.saliency import explain_answers
+from anyshift.report.pictures import picture_url, thumbnail
 from anyshift.transforms.streams import stream_order
 
 MISTAKES = 8
@@ -96,18 +96,18 @@ def score_set(
 
     wrong = np.flatnonzero(known & ~right)
     worst = wrong[np.argsort(-confidence[wrong], kind="stable")[:MISTAKES]]
-    asked = dict(zip(worst.tolist(), answers[worst].tolist(), strict=True))
-    maps = explain_answers(predictor, images, order, scoring.batch_size, asked)
+    grids = evidence_grids(predictor, images, worst, answers[worst])
 
-    def mistake(index: int) -> Mistake:
-        picture = thumbnail(images.pixels([index])[0])
+    def mistake(index: int, grid: np.ndarray) -> Mistake:
+        picture = images.original(index)
+        heat_map = draw_map(picture, grid, images.decoding.region)
         return Mistake(
             file="/".join(PurePath(images.paths[index]).parts[-2:]),
             truth=model.classes[labels[index]],
             answer=model.classes[answers[index]],
             confidence=float(confidence[index]),
-            picture=picture_url(picture),
-            heat_map=picture_url(overlay(picture, maps[index])),
+            picture=picture_url(thumbnail(np.asarray(picture))),
+            heat_map=picture_url(thumbnail(np.asarray(heat_map))),
         )
 
     fair = drawn_at_random(images) & ~learnt.relates_to(images)
@@ -137,7 +137,7 @@ def score_set(
         confidence=float(confidence[known].mean()),
         sure_share=float(sure[known].mean()),
         sure_accuracy=float(right[sure].mean()) if sure.any() else None,
-        mistakes=[mistake(index) for index in asked],
+        mistakes=list(map(mistake, worst.tolist(), grids)),
         interval=interval(fair),
         biased=int((~fair).sum()),
         coverage=coverage_chart(images.name, confidence, right),

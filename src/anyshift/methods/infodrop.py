@@ -8,6 +8,7 @@ from torch.utils.hooks import RemovableHandle
 
 from anyshift.core.errors import UserError
 from anyshift.methods import METHODS, Backbone, Method, Needs, Part, Progress, Settings
+from anyshift.transforms import transfer
 
 NEIGHBOURS = 9
 
@@ -72,7 +73,7 @@ class InfoDrop(Part):
         for pool in find_layers(stem, nn.MaxPool2d):
             log_p = -pool(-log_p)
         if log_p.shape[2:] != size:  # a stem that shrinks its maps in some other way
-            log_p = -F.adaptive_max_pool2d(-log_p, size)
+            log_p = -transfer.pool(F.adaptive_max_pool2d, -log_p, size)
         return log_p.flatten(1).softmax(1) + 1e-8
 
 

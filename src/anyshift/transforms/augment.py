@@ -8,7 +8,7 @@ from pydantic import Field
 from torch import Tensor
 
 from anyshift.core.settings import Settings
-from anyshift.transforms.transfer import send
+from anyshift.transforms.transfer import pool, send
 
 CUBIC_A = -0.75  # the cubic kernel's parameter, as in `grid_sample`
 
@@ -64,7 +64,7 @@ def perturb(images: Tensor, generator: torch.Generator, *, keep_colour: bool = F
     harsh = Augmentation(crop=0.5, jitter=0.7, hue=0.5, grayscale=0.3)
     images = augment(images, harsh.keeping(colour=keep_colour, orientation=True), generator)
     blur, noise = torch.rand(2, len(images), 1, 1, 1, generator=generator).to(images.device)
-    small = F.interpolate(images, scale_factor=1 / 3, mode="area")
+    small = pool(F.adaptive_avg_pool2d, images, [side // 3 for side in images.shape[2:]])
     images = images.lerp(F.interpolate(small, images.shape[2:], mode="bilinear"), blur)
     grain = torch.randn(images.shape, generator=generator).to(images.device)
     return (images + 0.1 * noise * grain).clamp_(0, 1)

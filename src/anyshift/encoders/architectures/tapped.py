@@ -3,12 +3,19 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
 from anyshift.encoders.backbones.base import Backbone
+from anyshift.transforms.transfer import pool
 
 TAPS, CHANNELS, SIDE = 5, 64, 7
+
+
+class _Pool(nn.Module):
+    def forward(self, maps: Tensor) -> Tensor:
+        return pool(F.adaptive_avg_pool2d, maps, (SIDE, SIDE))
 
 
 @ARCHITECTURES.register
@@ -22,7 +29,7 @@ class TappedClassifier(Classifier):
         super().__init__(backbone, classes, width)
         convs = [nn.Conv2d(channels, CHANNELS, 1) for channels in backbone.channels]
         self.squeeze = nn.ModuleList(
-            nn.Sequential(nn.AdaptiveAvgPool2d(SIDE), conv, nn.LeakyReLU(0.1)) for conv in convs
+            nn.Sequential(_Pool(), conv, nn.LeakyReLU(0.1)) for conv in convs
         )
         self.ortho_conv = nn.Conv2d(width, width, 3, padding=1, groups=TAPS)
         self.ortho_trans = nn.Parameter(torch.randn(width, SIDE, SIDE))

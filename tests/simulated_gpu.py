@@ -60,8 +60,11 @@ class SimulatedGpu:
         name = getattr(func, "__name__", "")
         if name == "__get__":
             return self.attribute(func, args[0])
-        if name in UNCHECKED:
+        if name in UNCHECKED or func is torch.device:
             return func(*args, **kwargs)
+        if name == "_parse_to":  # `Module.to` asks it where to go
+            device, *rest = func(*args, **kwargs)
+            return self.device if any(map(is_marked, tensors_in(args))) else device, *rest
         if name in ("to", "cpu", "type_as", "pin_memory"):
             return self.move(func, args, kwargs)
         if func is torch.autograd.grad:
@@ -156,8 +159,6 @@ class Intercepting(TorchFunctionMode):
         self.gpu = gpu
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
-        if func is torch._C._nn._parse_to or func is torch.device:  # these only name a device
-            return func(*args, **kwargs or {})
         return self.gpu.call(func, args, kwargs or {})
 
 

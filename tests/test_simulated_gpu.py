@@ -1,4 +1,4 @@
-"""Every command, method and adapter on a simulated GPU."""
+"""Every command and method on a simulated GPU."""
 
 import shutil
 from pathlib import Path
@@ -12,7 +12,8 @@ from fastapi.testclient import TestClient
 
 import anyshift
 from anyshift.cli import app
-from anyshift.demos import comparison, digits, line, tour
+from anyshift.demos import comparison, line, tour
+from anyshift.demos.digits import digits
 from anyshift.methods import METHODS
 from anyshift.testing import stripes
 from tests.planning import set_planner, small_world, tints  # noqa: F401
@@ -22,6 +23,7 @@ from tests.tiny import QUICK, write_folders
 
 COMMANDS = typer.main.get_command(app).commands
 TINY = "--backbone test_resnet --size 32 --epochs 1 --set weights=none"
+DEMO = "demo --out new"  # it is slow and only calls other commands, so one device is enough
 # `model` is a default model, and `network` is one with batch norm.
 CASES = [
     "adapt model field --shares even --out new",
@@ -29,7 +31,7 @@ CASES = [
     "cache list",
     "calibrate model field --labels sample.csv --min-recall c2=0.5 --out new",
     "compare model network --data photos",
-    "demo --out new",
+    DEMO,
     f"distill model field --out new {TINY}",
     "embed model field --out new.npz",
     "estimate model field",
@@ -101,7 +103,8 @@ def test_every_command_has_a_case():
 
 @pytest.mark.parametrize(
     ("kind", "case"),
-    [("mps", case) for case in CASES] + [("cuda", case) for case in CASES if takes_device(case)],
+    [("mps", case) for case in CASES]
+    + [("cuda", case) for case in CASES if takes_device(case) and case != DEMO],
 )
 @pytest.mark.usefixtures("small_world")
 def test_a_command_runs_on_the_device(kind, case, files, tmp_path, monkeypatch, command):

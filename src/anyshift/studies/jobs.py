@@ -62,7 +62,9 @@ class Job:
     @property
     def decoding(self) -> Decoding:
         size = self.protocol["settings"]["size"]
-        return validate(Decoding, {"size": size} | {key: self.settings.get(key) for key in DECODING})
+        return validate(
+            Decoding, {"size": size} | {key: self.settings.get(key) for key in DECODING}
+        )
 
     @property
     def trained(self) -> bool:

@@ -143,16 +143,16 @@ def own(*end):
 def test_any_ending_keeps_the_modules_answers(end, width, to_probabilities, tmp_path):
     expected = to_probabilities(outputs(own(*end)))
     model = anyshift.wrap(own(*end), CLASSES[: expected.shape[1]], **INPUT)
-    model = reopened(model, tmp_path, backbone=own(*end))
+    model = reopened(model, tmp_path)
     assert model.predict_proba(PIXELS) == pytest.approx(expected, abs=1e-5)
     assert model.embed(PIXELS).shape == (6, width)
-    with pytest.raises(UserError, match="whose code is not saved"):
-        anyshift.load(tmp_path)
 
 
 def test_a_changed_library_model_is_not_mistaken_for_the_original(tmp_path):
     network = timm.create_model("test_resnet", num_classes=3)
-    network.maxpool = nn.Identity()  # which has no weights to tell it by
+    network.maxpool.register_forward_hook(
+        lambda _, x, y: x[0]
+    )  # which has no weights to tell it by
     model = anyshift.wrap(nn.DataParallel(network), CLASSES, **INPUT)
     assert model.info["wrapped"]["library"] == "custom"
     assert model.predict_proba(PIXELS) == pytest.approx(outputs(network).softmax(1), abs=1e-5)
@@ -175,7 +175,7 @@ def test_what_is_assumed_or_missing_is_said(caplog):
         (own(nn.Flatten(), nn.Linear(5, 3)), ["a", "b"], "3 outputs, but there are 2 classes"),
         (own(nn.Flatten(), nn.Linear(5, 3)), None, "Give `classes`"),
         (own(nn.Flatten(), nn.Linear(5, 2)), ["a", "a"], "different names"),
-        (nn.Conv2d(1, 2, 32), ["a", "b"], "RGB images of 32 px"),
+        (nn.Conv2d(4, 2, 32), ["a", "b"], "RGB images of 32 x 32 px"),
         (np.zeros(3), ["a", "b"], "not a ndarray"),
     ],
 )

@@ -34,6 +34,7 @@ from anyshift.cli.serve import serve
 from anyshift.cli.study import study
 from anyshift.cli.train import train
 from anyshift.cli.update import update
+from anyshift.cli.wrap import wrap
 from anyshift.core.errors import AnyshiftError, UserError
 
 app = typer.Typer(
@@ -47,6 +48,7 @@ for command in (
     demo,
     inspect,
     train,
+    wrap,
     evaluate,
     compare,
     predict,

@@ -76,7 +76,7 @@ def place(module: M, device: torch.device) -> M:
     module.to(device)
     if device.type != "mps":
         for layer in module.modules():
-            if isinstance(layer, nn.Conv2d):
+            if isinstance(layer, nn.Conv2d) and not getattr(layer, "keeps_layout", False):
                 layer.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             if device.type == "cpu" and CpuConv2d.suits(layer):
                 layer.__class__ = CpuConv2d

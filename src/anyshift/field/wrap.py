@@ -2,72 +2,100 @@
 
 import dataclasses
 import logging
-from collections import Counter
+import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
+from os import PathLike
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from torch import nn
+from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import validate
 from anyshift.data import Decoding
 from anyshift.data.names import composed, format_list
 from anyshift.encoders.architectures.base import Classifier
-from anyshift.encoders.backbones.base import BackboneSpec
-from anyshift.encoders.backbones.hub_encoders import read_preprocessing
-from anyshift.encoders.backbones.wrapped import take_apart
+from anyshift.encoders.backbones.base import BackboneSpec, evaluating
+from anyshift.encoders.backbones.checkpoints import configuration, open_checkpoint
+from anyshift.encoders.backbones.taking_apart import Parts, take_apart
+from anyshift.encoders.backbones.wrapped import (
+    as_logits,
+    find_output,
+    inside_wrappers,
+    trial_pictures,
+)
 from anyshift.evaluation.metrics import summarise, true_labels
+from anyshift.model.foreign import refuse_foreign
 from anyshift.model.history import Score
-from anyshift.model.model import Model, new_model, with_site
+from anyshift.model.model import Model, load, new_model, with_site
+from anyshift.model.storage import CARD
 from anyshift.training.calibrating import calibrated
+from anyshift.training.run_folder import RunFolder
 from anyshift.training.source import Split, TrainingData
 
 log = logging.getLogger(__name__)
 
 USUAL: dict[str, Any] = {"size": 224, "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 NEAR_CHANCE = 1.25  # times the accuracy of guessing
+# The largest difference in a probability. Half precision, a GPU and resized pixels all round.
+EXACT, ROUNDED = 0.001, 0.05
 
 
 def wrap(
-    module: nn.Module,
+    module: nn.Module | str | PathLike[str],
     classes: Sequence[str] | None = None,
     *,
-    size: int | None = None,
+    size: int | Sequence[int] | None = None,
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     interpolation: Literal["bilinear", "bicubic"] | None = None,
+    output: str | int | None = None,
     source: Any = None,
+    out: str | PathLike[str] | None = None,
+    overwrite: bool = False,
 ) -> Model:
     """Make a model of your own trained classifier, for every function that takes one.
 
-    The module is copied, and is not changed. Whatever is left unsaid comes from a timm or
-    `transformers` model's own configuration.
+    The module is copied, and is not changed. It is refused unless the model gives the module's own
+    probabilities for trial pictures, both before and after saving. Whatever is left unsaid comes
+    from a timm or `transformers` model's own configuration.
 
     Parameters
     ----------
     module
-        A torch module that maps normalised RGB images to class scores, such as a torchvision,
-        timm or `transformers` classifier. A single score is that of the second of two classes.
+        A torch module that maps normalised RGB or grey images to class scores, or the folder or
+        Hub name of a timm or `transformers` classifier. A single score is that of the second of
+        two classes.
     classes
         The class names, in the order of the module's outputs.
-    size, interpolation
-        The side in pixels to which the whole picture is resized, and the filter for that.
-    mean, std
-        The normalisation of pixels in [0, 1]. If neither you nor the module gives them, or the
-        size, a warning says that ImageNet's are used.
+    size
+        The side in pixels to which the whole picture is resized, or a `(height, width)` pair.
+    mean
+        What is subtracted from pixels in [0, 1]: one number, or one for each channel.
+    std
+        What they are then divided by. If neither you nor the module gives the size, the mean or
+        this, a warning says that ImageNet's is used.
+    interpolation
+        The filter that resizes a picture for a square input.
+    output
+        The key or position of the class scores, if the module returns several that could be them.
     source
         Labelled images like those that the module was trained on, but held out from its training.
         They calibrate its confidence, and `estimate`, novelty and drift need them.
+    out
+        A folder to save the model in.
+    overwrite
+        Whether a model in `out` may be replaced.
 
     Returns
     -------
     Model
-        Its `save` writes a folder for the command line. A network that torchvision, timm or
-        `transformers` cannot rebuild by name opens only with `load(folder, backbone=module)`.
+        Its `save` writes a folder for the command line. A network with code of your own opens only
+        with `load(folder, backbone=module)`.
 
     Examples
     --------
@@ -76,39 +104,32 @@ def wrap(
     0.71
     >>> model.save("model")
     """
-    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
-        raise UserError(f"wrap takes an ordinary torch module, not a {type(module).__name__}.")
-    while isinstance(inner := _inside_wrapper(module), nn.Module):
-        module = inner
-    given: dict[str, Any] = {"classes": classes, "size": size, "mean": mean, "std": std}
-    given = {key: value for key, value in given.items() if value is not None}
-    values = _configuration(module, read_files=not USUAL.keys() <= given.keys()) | given
-    if guessed := [f"{key}={value}" for key, value in USUAL.items() if key not in values]:
-        log.warning(f"Assuming {', '.join(guessed)}. If it was trained otherwise, tell wrap so.")
-    values = USUAL | values
-    filter_name = interpolation or values.get("interpolation", "bilinear")
-    decoding = validate(Decoding, {"size": values["size"], "interpolation": filter_name})
-    scaling = {key: np.ravel(values[key]).tolist() for key in ("mean", "std")}
-    scaling = {key: value * 3 if len(value) == 1 else value for key, value in scaling.items()}
-    about = {"name": type(module).__name__, "library": "custom", "size": decoding.size}
-    about["config"] = {"bgr": values.get("bgr", False)}
-    names = _class_names(values.get("classes"))
-
+    given = {"classes": classes, "size": size, "mean": mean, "std": std}
+    given = {k: x for k, x in (given | {"interpolation": interpolation}).items() if x is not None}
+    folder = None if out is None else RunFolder(out)
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
-        classifier = _classifier(module, validate(BackboneSpec, about | scaling), len(names))
-    spec = classifier.backbone.spec
-    info = {"wrapped": {"library": spec.library, "name": spec.name}}
-    model = new_model(classifier, names, decoding, record=info)
-    return model if source is None else with_source(model, source)
+        network = _open(module, size)
+        with torch.autocast("cpu", enabled=False):
+            model = _checked_model(network, given, None if output is None else str(output))
+    with folder.claim(overwrite) if folder else nullcontext() as claim:
+        model = model if source is None else with_source(model, source)
+        if claim:
+            model.save(claim.folder.path)
+            log.info(f"Saved a model of {len(model.classes):,} classes in {out}")
+    return model
 
 
 def with_source(model: Model, data: Any) -> Model:
     """Return a wrapped model that is calibrated on held-out `data`, and remembers it."""
     source, size = TrainingData(data, model.decoding), model.decoding.size
     images = source.images(size)
-    if unknown := {
-        images.classes[i] for i in images.labels[true_labels(images, model.classes) < 0]
-    }:
+    lacking = true_labels(images, model.classes) < 0
+    if lacking.all():
+        raise UserError(
+            f"{images.name}: its classes ({format_list(images.classes)}) are not the model's "
+            f"({format_list(model.classes)}). Wrap the model with those names as its `classes`."
+        )
+    if unknown := {images.classes[i] for i in images.labels[lacking]}:
         log.warning(
             f"{images.name}: left out classes that the model lacks: {format_list(sorted(unknown))}."
         )
@@ -126,53 +147,129 @@ def with_source(model: Model, data: Any) -> Model:
     return dataclasses.replace(with_site(model, site.with_history(validation=score)), record=record)
 
 
-def _inside_wrapper(module: nn.Module) -> nn.Module | None:
-    """Return the network inside `torch.compile`, `DataParallel` or its distributed form."""
-    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    return getattr(module, "module" if parallel else "_orig_mod", None)
+def _open(module: Any, size: Any) -> nn.Module:
+    if isinstance(module, str | PathLike):
+        path = Path(module).expanduser()
+        if (path / CARD).is_file():
+            raise UserError(f"{path} is already an anyshift model, which every command takes.")
+        if path.is_file() or (path.is_dir() and not (path / "config.json").exists()):
+            refuse_foreign(path)
+        name = str(path) if path.exists() else str(module).removeprefix("hf://")
+        return open_checkpoint(name, None if size is None else _shape(size))
+    if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise UserError(f"wrap takes an ordinary torch module, not a {type(module).__name__}.")
+    return inside_wrappers(module)
 
 
-def _configuration(module: Any, read_files: bool) -> dict[str, Any]:
-    """Return what a timm or `transformers` model says of its classes and its input."""
-    if config := getattr(module, "pretrained_cfg", None):
-        side = getattr(getattr(module, "patch_embed", None), "img_size", config.get("input_size"))
-        found = {key: config.get(key) for key in ("mean", "std")}
-        found |= {"size": side and side[-1], "classes": config.get("label_names")}
-        found["interpolation"] = "bicubic" if config.get("interpolation") == "bicubic" else None
-    elif hasattr(getattr(module, "config", None), "id2label"):
-        config = module.config
-        labels = [config.id2label[key] for key in sorted(config.id2label)]
-        found = {"size": getattr(config, "image_size", None), "classes": labels}
-        if read_files and config.name_or_path:
-            with suppress(UserError):  # its files are gone, so a warning will name what is assumed
-                found |= read_preprocessing(config.name_or_path)._asdict()
-        if len(set(labels)) < len(labels):  # as ImageNet's two kinds of crane are
-            counts = Counter(labels)
-            found["classes"] = [f"{n} ({i})" if counts[n] > 1 else n for i, n in enumerate(labels)]
-    else:
-        found = {}
-    return {key: value for key, value in found.items() if value}
+def _checked_model(module: nn.Module, given: dict[str, Any], output: str | None) -> Model:
+    stated = configuration(module, read_files=not USUAL.keys() <= given.keys())
+    names = _class_names(given.get("classes"), stated.get("classes"))
+    values = USUAL | stated | given
+    spec, decoding = _input(type(module).__name__, values)
+    parts = take_apart(module, spec, len(names), output)
+    spec = parts.backbone.spec
+    if spec.config["grey"] and len({*zip(spec.mean, spec.std, strict=True)}) > 1:
+        raise UserError(
+            f"{spec.name} takes grey images, so give the one `mean` and the one `std` that it was "
+            "trained with. For pixels that were only scaled to [0, 1], they are 0 and 1."
+        )
+    if guessed := [f"{key}={x}" for key, x in USUAL.items() if key not in stated | given]:
+        log.warning(f"Assuming {', '.join(guessed)}. If it was trained otherwise, tell wrap so.")
+    info = {"wrapped": {"library": spec.library, "name": spec.name}}
+    model = new_model(_classifier(parts, len(names)), names, decoding, record=info)
+    _compare(model, module, parts.probabilities)
+    if spec.library == "custom":
+        log.warning(
+            f"{spec.name} has code of your own, which is not saved. Once saved, the model opens "
+            f"only in Python, with anyshift.load(RUN, backbone={spec.name}(...))."
+        )
+    return model
 
 
-def _class_names(classes: Any) -> tuple[str, ...]:
+def _input(name: str, values: Mapping[str, Any]) -> tuple[BackboneSpec, Decoding]:
+    """Describe the module's input. One that is not square is decoded at its longer side."""
+    height, width = _shape(values["size"])
+    config = {"bgr": values.get("bgr", False)}
+    filter_name = values.get("interpolation", "bilinear")
+    if height != width:  # the backbone undoes the stretch, which bicubic's clipping would prevent
+        config["shape"], filter_name = [height, width], "bilinear"
+    decoding = validate(Decoding, {"size": max(height, width), "interpolation": filter_name})
+    scaling = {key: np.ravel(values[key]).tolist() for key in ("mean", "std")}
+    scaling = {key: value * 3 if len(value) == 1 else value for key, value in scaling.items()}
+    about = {"name": name, "library": "custom", "size": decoding.size, "config": config}
+    return validate(BackboneSpec, about | scaling), decoding
+
+
+def _shape(size: Any) -> tuple[int, int]:
+    sides = np.ravel(size)
+    if sides.dtype.kind not in "iu" or len(sides) not in (1, 2) or sides.min() < 1:
+        raise UserError(f"`size` is a number of pixels, or a height and a width, not {size}.")
+    return int(sides[0]), int(sides[-1])
+
+
+def _class_names(given: Any, stated: Sequence[str] | None) -> tuple[str, ...]:
+    classes = stated if given is None else given
     if classes is None or isinstance(classes, str | set | frozenset | Mapping):
-        raise UserError("Give `classes`: a list of names, in the order of the module's outputs.")
-    names = tuple(composed(str(name).strip()) for name in classes)
+        raise UserError("Give `classes` (--classes): its names, in the order of its outputs.")
+    names, own = (tuple(composed(str(n).strip()) for n in x) for x in (classes, stated or ()))
     if len(names) < 2 or not all(names) or len(set(names)) < len(names):
         raise UserError(f"`classes` needs two or more different names, not: {format_list(names)}.")
+    if set(names) == set(own) and names != own:
+        raise UserError(
+            f"The model's configuration has these classes in another order: {format_list(own)}. "
+            "Leave out `classes` (--classes), or correct the configuration."
+        )
     return names
 
 
-def _classifier(module: nn.Module, spec: BackboneSpec, classes: int) -> Classifier:
-    backbone, last = take_apart(module, spec)
-    if last.out_features != classes and (last.out_features, classes) != (1, 2):
-        raise UserError(
-            f"{spec.name} has {last.out_features} outputs, but there are {classes} classes."
-        )
-    classifier = Classifier(backbone, classes).eval().requires_grad_(False)
+def _classifier(parts: Parts, classes: int) -> Classifier:
+    classifier, last = Classifier(parts.backbone, classes).eval().requires_grad_(False), parts.head
     # A single score is the second class's logit, against 0 for the first.
     classifier.head.weight.zero_()[-last.out_features :] = last.weight.detach()
     classifier.head.bias.zero_()[-last.out_features :] = (
         0 if last.bias is None else last.bias.detach()
     )
     return classifier
+
+
+def _compare(model: Model, module: nn.Module, returns_probabilities: bool) -> None:
+    """Refuse a model that does not give the module's answers, before and after it is saved."""
+    spec = model.network.backbone.spec
+    pictures = trial_pictures(*spec.config.get("shape", (spec.size, spec.size)))
+    pictures = pictures[..., :1].repeat(3, -1) if spec.config["grey"] else pictures
+    weight = next((x for x in module.parameters() if x.is_floating_point()), torch.empty(0))
+    exact = weight.is_cpu and weight.element_size() >= 4 and "shape" not in spec.config
+    step = "in its own precision"
+    try:
+        expected = _own_probabilities(module, spec, pictures, weight, returns_probabilities)
+        step = "once it is wrapped"
+        gap = np.abs(model.predict_proba(list(pictures), device="cpu") - expected).max()
+        if gap <= (EXACT if exact else ROUNDED):
+            step = "once it is saved and opened again"
+            with tempfile.TemporaryDirectory() as folder:
+                model.save(folder)
+                opened = load(folder, backbone=module)
+            found = opened.predict_proba(list(pictures), batch_size=1, device="cpu")
+            gap = np.abs(found - expected).max()
+    except OSError:  # a full disk is no fault of the module
+        raise
+    except Exception as error:  # the user's code may raise anything
+        raise UserError(f"{spec.name} cannot be wrapped, as it fails {step}: {error}") from error
+    if not gap <= (EXACT if exact else ROUNDED):
+        raise UserError(
+            f"{spec.name} cannot be wrapped, as its probabilities differ by {gap:.3f} {step}. Its "
+            "scores must depend only on the image and its own weights, and not on a hook's state."
+        )
+
+
+def _own_probabilities(
+    module: nn.Module, spec: BackboneSpec, pictures: np.ndarray, like: Tensor, squashed: bool
+) -> np.ndarray:
+    """Run the user's own module on pictures of its own shape, without any of anyshift's steps."""
+    x = torch.from_numpy((pictures / 255 - spec.mean) / spec.std).permute(0, 3, 1, 2)
+    x = x[:, :1] if spec.config["grey"] else x.flip(1) if spec.config["bgr"] else x
+    with evaluating(module):
+        returned = module(x.contiguous().to(like.dtype).to(like.device))
+    scores = find_output(returned, spec.config["output"]).float().cpu().reshape(len(x), -1)
+    logits = as_logits(scores) if squashed else scores
+    return nn.functional.pad(logits, (int(logits.shape[1] == 1), 0)).softmax(1).numpy()

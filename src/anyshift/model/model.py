@@ -23,6 +23,7 @@ from anyshift.encoders.sharing import with_tensors
 from anyshift.encoders.tensors import tensors_digest, weights_version
 from anyshift.heads.head import Head
 from anyshift.heads.rule import Rule, with_limits
+from anyshift.model.foreign import protect_checkpoint
 from anyshift.model.maps import MapFiles
 from anyshift.model.model_card import model_card, write_model_card
 from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, Predictor, open_predictor
@@ -274,7 +275,8 @@ class Model:
         --------
         >>> anyshift.wrap(network, classes=["cat", "dog"]).save("model")
         """
-        write_model(path := Path(folder).expanduser(), self)
+        protect_checkpoint(path := Path(folder).expanduser())
+        write_model(path, self)
         write_model_card(path, model_card(self))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -24,11 +24,13 @@ from anyshift.core.settings import Settings, validate
 from anyshift.data import Decoding
 from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
 from anyshift.encoders.backbones.base import BackboneSpec, batch_norms
+from anyshift.encoders.backbones.wrapped import check_rebuilt, checked_spec
 from anyshift.encoders.backbones.zoo import rebuild_backbone
 from anyshift.encoders.tensors import read_tensors, write_tensors
 from anyshift.heads.head import Head
 from anyshift.heads.rule import Rule
 from anyshift.model import migrations
+from anyshift.model.foreign import refuse_foreign
 from anyshift.model.history import History
 from anyshift.model.rows import Learnt, Rows
 from anyshift.model.site import SOURCE, Site
@@ -87,7 +89,7 @@ def write_model(folder: Path, model: "Model") -> None:
         architecture=network.name,
         outputs=network.head.out_features,
         options=network.options,
-        backbone=network.backbone.spec,
+        backbone=checked_spec(network.backbone),
         batch_norm_eps={name: layer.eps for name, layer in batch_norms(network).items()},
         info=dict(model.record),
     )
@@ -148,6 +150,7 @@ def read_card(folder: Path) -> Card:
     if not path.is_file():
         if (folder / RUN_RECORD).is_file() or (folder / PLAN).is_file():
             raise UserError(f"{folder}: training has not finished. Run the same command to resume.")
+        refuse_foreign(folder)
         cause = f"it has no {CARD}" if folder.is_dir() else "there is no such folder"
         raise UserError(f"{folder}: not a trained model; {cause}.")
     check_format(path, content := read_json(path))
@@ -187,6 +190,7 @@ def _read_network(folder: Path, card: Card, module: nn.Module | None) -> tuple[C
     except (RuntimeError, KeyError) as error:
         cause = " ".join(str(error).split())[:300]
         raise UserError(f"{folder / WEIGHTS}: does not match {CARD}. {cause}") from error
+    check_rebuilt(network.backbone)
     return network.eval(), tensors
 
 

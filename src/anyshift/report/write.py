@@ -15,6 +15,7 @@ from anyshift.core.outputs import check_output, ends_with_mark
 from anyshift.core.progress import duration
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
+from anyshift.model.foreign import refuse_foreign
 from anyshift.model.model import Model, Run
 from anyshift.model.remote import model_folder
 from anyshift.model.shares import Shares
@@ -79,7 +80,8 @@ def write_report(
                 "--data, --site, --adapt, --shares and --set are for a run."
             )
         page = render("study.html", study_page(Path(source)))
-    elif Path(source).is_dir():
+    elif Path(source).exists():
+        refuse_foreign(Path(source))
         raise UserError(f"{source}: not a folder that `anyshift train` or `anyshift study` wrote.")
     else:
         raise UserError(f"{source}: there is no such folder.")

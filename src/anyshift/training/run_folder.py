@@ -16,6 +16,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.files import read_text, write_json, write_text
 from anyshift.core.settings import flatten
 from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.model.foreign import protect_checkpoint
 from anyshift.model.migrations import CANDIDATE_TENSORS, CANDIDATES
 from anyshift.model.model import Model, Run
 from anyshift.model.model_card import MODEL_CARD, read_model_card, write_model_card
@@ -137,6 +138,7 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         if self.path.is_file():
             raise UserError(f"{self.path} is a file. Name a folder for the model.")
+        protect_checkpoint(self.path)
         lock = FileLock(self.path / LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)

@@ -22,7 +22,7 @@ class BackboneSpec(Settings):
     """What rebuilds a backbone, without its weights and without a network."""
 
     name: str
-    library: Literal["timm", "hub-vit", "transformers", "torchvision", "custom"] = "timm"
+    library: Literal["timm", "hub-vit", "transformers", "torchvision", "torch", "custom"] = "timm"
     config: dict[str, Any] = Field(default_factory=dict)  # of a Hugging Face or wrapped network
     size: int
     mean: tuple[float, float, float]

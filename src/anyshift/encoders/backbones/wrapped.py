@@ -1,75 +1,94 @@
-"""A classifier that was trained elsewhere, taken apart into a backbone and a linear head."""
+"""The backbone of a classifier that was trained elsewhere, which is that network without its head.
+
+Its `spec.config` has these keys, of which only `removed` and `logarithm` are always present.
+
+| Key | Holds |
+|---|---|
+| `blueprint` | what rebuilds the network, unless it is its owner's code |
+| `shape`, `grey`, `bgr` | the network's input, where that is not square RGB |
+| `squeezes` | whether it cannot take a batch of one image |
+| `output` | where the scores are in what it returns |
+| `removed` | the layers that the head replaces |
+| `tap` | the number of scores, if the features are taken at that layer and not at the output |
+| `logarithm` | whether the features are the logarithms of its probabilities |
+| `check` | a summary of its features for fixed pictures, as it was saved |
+"""
 
 import copy
-import json
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from collections.abc import Mapping
+from contextvars import ContextVar
+from typing import Any, Self
 
-import timm
+import numpy as np
 import torch
-import torchvision
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec, evaluating
-from anyshift.encoders.backbones.cutting import UNCUT, assemble
-from anyshift.encoders.backbones.hub_encoders import build_config, quiet_transformers
+from anyshift.encoders.backbones.blueprints import build, replace_layer
+from anyshift.encoders.backbones.copying import Memo, copy_module
+from anyshift.encoders.backbones.cutting import assemble
 
-_SHAPE = ("num_classes", "img_size")
+LUMA = (0.299, 0.587, 0.114)  # the weights with which Pillow makes a picture grey
+_TAPPED: ContextVar[list[Tensor]] = ContextVar("tapped")  # threads share one network
 
 
-class _Outputs(nn.Module):
-    """Gives a network's outputs as one tensor. With `logarithm`, probabilities become logits."""
+class Wrapper(nn.Module):
+    """Gives a network the input that it was trained on, and returns one `(batch, width)` tensor.
 
-    def __init__(self, model: nn.Module, logarithm: bool = False, bgr: bool = False) -> None:
+    A user's `own_code` gets a contiguous copy of the input, as it may call `view` or write to it.
+    """
+
+    unstretch: Tensor | None
+
+    def __init__(self, model: nn.Module, config: Mapping[str, Any], own_code: bool) -> None:
         super().__init__()
-        self.model, self.logarithm, self.bgr = model, logarithm, bgr
+        self.model, self.config, self.own_code = model, dict(config), own_code
+        shape = config.get("shape")
+        self.register_buffer("unstretch", shape and _unstretch(*sorted(shape)), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.model(x.flip(1) if self.bgr else x)
-        y = y[0] if isinstance(y, tuple) else getattr(y, "logits", y)
+        if self.config.get("squeezes") and x.shape[0] == 1:
+            return self.forward(torch.cat([x, x]))[:1]
+        token = _TAPPED.set(tapped := [])
+        try:
+            returned = self.model(self.fit(x))
+        finally:
+            _TAPPED.reset(token)
+        y = tapped[-1] if tapped else find_output(returned, self.config.get("output"))
         y = y.reshape(x.shape[0], -1)
-        if not self.logarithm:
-            return y
-        return y.logit(1e-7) if y.shape[1] == 1 else y.clamp_min(1e-30).log()
+        return as_logits(y) if self.config.get("logarithm") else y
+
+    def fit(self, x: Tensor) -> Tensor:
+        """Turn normalised square RGB images into the network's input."""
+        if self.config.get("grey"):
+            x = LUMA[0] * x[:, :1] + LUMA[1] * x[:, 1:2] + LUMA[2] * x[:, 2:]
+        elif self.config.get("bgr"):
+            x = x.flip(1)
+        if self.unstretch is not None:
+            height, width = self.config["shape"]
+            x = self.unstretch @ x if height < width else x @ self.unstretch.T
+        return x.clone(memory_format=torch.contiguous_format) if self.own_code else x
+
+    def __deepcopy__(self, memo: Memo) -> Self:
+        """Copy even a network that `copy.deepcopy` refuses, since every predictor takes a copy."""
+        memo[id(self.model)] = copy_module(self.model, memo)
+        result = memo[id(self)] = copy.copy(self)
+        vars(result).update(copy.deepcopy(vars(self), memo))
+        return result
 
 
-def take_apart(module: nn.Module, spec: BackboneSpec) -> tuple[Backbone, nn.Linear]:
-    """Return a backbone and a head, on copies of the weights, that give the module's logits.
+class Tap(nn.Module):
+    """Stands in for the head, and hands its input past the rest of the network to the wrapper."""
 
-    The head is the module's last linear layer. If its answers come from anything else, the
-    features are its logits and the head passes them on. `spec` gives the input's size and scaling.
-    """
-    module = copy.deepcopy(module).cpu().float().eval()
-    x = torch.randn(2, 3, spec.size, spec.size, generator=torch.Generator().manual_seed(0))
-    try:
-        with evaluating(module):
-            outputs = _Outputs(module)(x)
-    except (
-        RuntimeError,
-        ValueError,
-        TypeError,
-        AssertionError,
-        AttributeError,
-        IndexError,
-    ) as error:
-        raise UserError(
-            f"{spec.name} does not turn a batch of RGB images of {spec.size} px into a batch of "
-            f"class scores: {error}"
-        ) from error
-    head, logarithm, layers = _find_head(module, x, outputs)
-    config = spec.config | {"removed": layers, "logarithm": logarithm}
-    spec = spec.model_copy(update={"config": config, "cuts": UNCUT, "staged": False})
-    backbone = wrapped_backbone(spec, module)
-    for library, name, options in _recipes(module, outputs.shape[1]):
-        changes = {"library": library, "name": name, "config": config | {"options": options}}
-        with suppress(Exception):  # a guess that is wrong may fail in any way
-            twin = wrapped_backbone(spec.model_copy(update=changes))
-            twin.load_state_dict(backbone.state_dict())
-            if torch.allclose(twin(x), backbone(x), rtol=1e-4, atol=1e-5):
-                return twin, head
-    return backbone, head
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        self.outputs = outputs
+
+    def forward(self, x: Tensor) -> Tensor:
+        _TAPPED.get().append(x)
+        return x.new_zeros(*x.shape[:-1], self.outputs)
 
 
 def is_wrapped(spec: BackboneSpec) -> bool:
@@ -77,75 +96,108 @@ def is_wrapped(spec: BackboneSpec) -> bool:
 
 
 def wrapped_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Backbone:
-    """Build the backbone of a wrapped classifier from its library, or else from `module`."""
-    network = _build(spec) if module is None or spec.library != "custom" else copy.deepcopy(module)
-    network = _without(network.cpu().float(), spec.config["removed"])
-    outputs = _Outputs(network, spec.config["logarithm"], spec.config.get("bgr", False))
-    backbone = Backbone(spec, assemble(outputs, spec.cuts))
+    """Build the backbone of a wrapped classifier from its blueprint, or else from `module`."""
+    config = spec.config
+    if spec.library == "custom":
+        assert module is not None
+        network = copy_module(inside_wrappers(module))
+        for layer in network.modules():  # `view` fails on maps that are stored channels last
+            layer.keeps_layout = True  # type: ignore[assignment]
+    else:
+        unchanged = {"library": spec.library, "name": spec.name, "options": config.get("options")}
+        network = build(config.get("blueprint", unchanged))
+    try:
+        for name in config["removed"]:
+            replace_layer(network, name, Tap(config["tap"]) if config.get("tap") else nn.Identity())
+        wrapper = Wrapper(network, config, own_code=spec.library == "custom")
+        backbone = Backbone(spec, assemble(wrapper.cpu().float(), spec.cuts))
+    except Exception as error:  # the user's code may raise anything
+        raise UserError(f"{_not_the_same(spec)} It fails with: {error}") from error
     backbone.freeze_all()
     return backbone
 
 
-def _find_head(module: nn.Module, x: Tensor, outputs: Tensor) -> tuple[nn.Linear, bool, list[str]]:
-    """Return the head, whether its input needs a logarithm, and the layers that it replaces."""
-    activations = (nn.Softmax, nn.LogSoftmax, nn.Sigmoid)
-    layers = dict(module.named_modules())
-    for name, layer in reversed(layers.items()):
-        if name and isinstance(layer, nn.Linear) and layer.out_features == outputs.shape[1]:
-            later = list(layers)[list(layers).index(name) + 1 :]
-            removed = [name, *(after for after in later if isinstance(layers[after], activations))]
-            with suppress(RuntimeError, IndexError, AttributeError), torch.no_grad():
-                logits = layer(_Outputs(_without(copy.deepcopy(module), removed))(x))
-                forms = logits, logits.softmax(1), logits.log_softmax(1), logits.sigmoid()
-                if any(torch.allclose(form, outputs, rtol=1e-4, atol=1e-5) for form in forms):
-                    return layer, False, removed
-    identity = nn.Linear(outputs.shape[1], outputs.shape[1], bias=False)
-    nn.init.eye_(identity.weight)
-    normalised = outputs.shape[1] == 1 or torch.allclose(outputs.sum(1), torch.ones(len(x)))
-    return identity, normalised and bool(((outputs >= 0) & (outputs <= 1)).all()), []
+def checked_spec(backbone: Backbone) -> BackboneSpec:
+    """Return the spec to save, which for a wrapped network has what `check_rebuilt` needs."""
+    if not is_wrapped(spec := backbone.spec):
+        return spec
+    return spec.model_copy(update={"config": spec.config | {"check": _summary(backbone).tolist()}})
 
 
-def _without(module: nn.Module, names: list[str]) -> nn.Module:
-    for name in names:
-        parent, _, child = name.rpartition(".")
-        setattr(module.get_submodule(parent), child, nn.Identity())
-    return module
+def check_rebuilt(backbone: Backbone) -> None:
+    """Refuse a network that has the saved weights but computes something else with them."""
+    if is_wrapped(spec := backbone.spec) and "check" in spec.config:
+        saved = torch.tensor(spec.config["check"])
+        if not (_summary(backbone) - saved).norm() <= 1e-3 * saved.norm():
+            raise UserError(f"{_not_the_same(spec)} It gives other answers with the same weights.")
 
 
-def _recipes(module: Any, outputs: int) -> Iterator[tuple[str, str, dict[str, Any]]]:
-    """Yield each (library, name, options) that may rebuild `module` without its code."""
-    home = type(module).__module__
-    if home.startswith("transformers."):
-        config = json.loads(module.config.to_json_string(use_diff=False))
-        yield "transformers", type(module).__name__, config | {"_name_or_path": ""}
-    elif name := getattr(module, "pretrained_cfg", {}).get("architecture"):
-        options = {"num_classes": outputs}
-        yield "timm", name, options
-        if size := getattr(getattr(module, "patch_embed", None), "img_size", None):
-            yield "timm", name, options | {"img_size": size[0]}
-    elif home.startswith("torchvision.models."):
-        shapes = [tensor.shape for tensor in module.parameters()][:-2]  # all but the head's
-        for name in torchvision.models.list_models(torchvision.models):
-            if torchvision.models.get_model_builder(name).__module__ == home:
-                with suppress(Exception), torch.device("meta"):
-                    other = torchvision.models.get_model(name, num_classes=outputs)
-                    if [tensor.shape for tensor in other.parameters()][:-2] != shapes:
-                        continue
-                yield "torchvision", name, {"num_classes": outputs}
+def inside_wrappers(module: nn.Module) -> nn.Module:
+    """Return the network inside `torch.compile`, `DataParallel` or its distributed form."""
+    parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = getattr(module, "module" if parallel else "_orig_mod", None)
+    return inside_wrappers(inner) if isinstance(inner, nn.Module) else module
 
 
-def _build(spec: BackboneSpec) -> nn.Module:
-    options = spec.config["options"]
-    # A model's card is a user's file, so it may not name a checkpoint for a library to unpickle.
-    shape: dict[str, Any] = {key: int(options[key]) for key in _SHAPE if key in options}
-    if spec.library == "timm":
-        if not timm.is_model(spec.name) or ":" in spec.name:
-            raise UserError(f"This release of timm has no model '{spec.name}'. Upgrade timm.")
-        return timm.create_model(spec.name, pretrained=False, **shape)
-    if spec.library == "torchvision":
-        return torchvision.models.get_model(spec.name, weights=None, **shape)
-    with quiet_transformers(spec.name) as transformers:
-        config = build_config(transformers, options)
-        return transformers.AutoModelForImageClassification.from_config(
-            config, trust_remote_code=False
-        )
+def output_parts(output: Any) -> dict[str, Any]:
+    """Return the parts of a dictionary, a tuple, a list or any other object, by name."""
+    if isinstance(output, Mapping):
+        return {str(key): part for key, part in output.items()}
+    if isinstance(output, tuple | list):
+        names = getattr(output, "_fields", map(str, range(len(output))))
+        return dict(zip(names, output, strict=True))
+    return getattr(output, "__dict__", {})
+
+
+def find_output(output: Any, path: list[str] | None) -> Tensor:
+    """Return the part that `path` names. Without one, it is the first part or the `logits`."""
+    if path is None:
+        return output[0] if isinstance(output, tuple) else getattr(output, "logits", output)
+    for name in path:
+        output = output_parts(output)[name]
+    return output
+
+
+def as_logits(probabilities: Tensor) -> Tensor:
+    """Undo a softmax, or the sigmoid of a single output."""
+    if probabilities.shape[1] == 1:
+        return probabilities.logit(1e-7)
+    return probabilities.clamp_min(1e-30).log()
+
+
+def trial_pictures(height: int, width: int) -> np.ndarray:
+    """Return five uint8 RGB pictures that differ in colour, brightness and detail.
+
+    Saved models hold their features for these, so the formula must never change.
+    """
+    n, y, x, c = np.ogrid[1:6, :height, :width, :3]
+    waves = np.sin(n * n * (2 * x / width + (c + 1) * y / height) + 2 * c + n)
+    detail = np.sin(0.7 * x * x + 1.3 * y * y + x * y + 5 * c + n)
+    return (128 + 45 * np.sin(3 * n + c * n) + 60 * waves + 4 * n * detail).astype(np.uint8)
+
+
+def trial_input(spec: BackboneSpec) -> Tensor:
+    """Return the trial pictures as the backbone's input."""
+    x = torch.from_numpy(trial_pictures(spec.size, spec.size)) / 255
+    return ((x - torch.tensor(spec.mean)) / torch.tensor(spec.std)).permute(0, 3, 1, 2).contiguous()
+
+
+def _summary(backbone: Backbone) -> Tensor:
+    """Return eight fixed projections of the features of each of two trial pictures."""
+    backbone = backbone if backbone.mean.is_cpu else copy.deepcopy(backbone).cpu()
+    with evaluating(backbone), torch.autocast("cpu", enabled=False):
+        features = backbone(trial_input(backbone.spec)[3:].to(backbone.mean.dtype)).double()
+    angles = np.outer(np.arange(1, features.shape[1] + 1) ** 2, np.arange(1, 9))
+    return (features @ torch.from_numpy(np.cos(angles))).float()
+
+
+def _unstretch(short: int, long: int) -> Tensor:
+    """Return the `(short, long)` matrix that undoes the decoder's bilinear stretch of one side."""
+    unit = torch.eye(short, dtype=torch.float64)[None, None]
+    return torch.linalg.pinv(F.interpolate(unit, (long, short), mode="bilinear")[0, 0]).float()
+
+
+def _not_the_same(spec: BackboneSpec) -> str:
+    if spec.library == "custom":
+        return f"Give the {spec.name} that was wrapped, built with the same arguments, as backbone."
+    return f"This release of {spec.library} builds {spec.name} differently. Wrap the model again."

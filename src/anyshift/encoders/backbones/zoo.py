@@ -14,6 +14,7 @@ from anyshift.core.hub_errors import hub_failure_reason
 from anyshift.core.settings import validate
 from anyshift.encoders.backbones import hub
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec
+from anyshift.encoders.backbones.blueprints import without_loading
 from anyshift.encoders.backbones.cutting import UNCUT, assemble, find_cuts
 from anyshift.encoders.backbones.hub_encoders import (
     choose_pooling,
@@ -25,8 +26,6 @@ from anyshift.encoders.backbones.wrapped import is_wrapped, wrapped_backbone
 
 DEFAULT_BACKBONE = "resnet18.a1_in1k"
 PRETRAINED, SCRATCH = "pretrained", "none"  # any other value of `weights` is a file
-# These arguments of `timm.create_model` open files, so a model's configuration may not set them.
-_LOADING_ARGUMENTS = ("pretrained", "checkpoint_path", "cache_dir")
 
 
 def describe(source: str | nn.Module, size: int | None = None) -> BackboneSpec:
@@ -145,7 +144,7 @@ def _timm_network(spec: BackboneSpec, weights: str) -> nn.Module:
     # Only a model from a folder or a repository has a `config`; any other is one that timm lists.
     name = spec.config.get("architecture", spec.name)
     architecture, saved = name.partition(".")[0], spec.config.get("model_args", {})
-    options = {key: value for key, value in saved.items() if not key.startswith(_LOADING_ARGUMENTS)}
+    options = without_loading(saved)
     options["num_classes"] = 0
     if "img_size" in saved or _timm_config(architecture).get("fixed_input_size"):
         options["img_size"] = spec.size

@@ -147,6 +147,36 @@ def test_a_module_that_cannot_be_saved_is_refused():
         anyshift.wrap(net, CLASSES, **INPUT)
 
 
+@pytest.mark.parametrize("shape", [(8, 32), (28, 12), (60, 64)])
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_module_that_is_not_square_gets_its_own_shape(shape, interpolation):
+    net, resampling = Net(shape=shape), Image.Resampling[interpolation.upper()]
+    model = anyshift.wrap(net, CLASSES, size=shape, mean=0, std=1, interpolation=interpolation)
+    for pixels in pictures(*shape), pictures(90, 70):
+        resized = [Image.fromarray(x).resize(shape[::-1], resampling) for x in pixels]
+        assert_answers(model, pixels, net.answers(batch(resized)))
+
+
+def test_a_timm_model_says_that_it_is_not_square(tmp_path):
+    shape = {"input_size": (3, 16, 48), "mean": (0, 0, 0), "std": (1, 1, 1)}
+    net = timm.create_model("test_resnet", num_classes=3, pretrained_cfg_overlay=shape).eval()
+    anyshift.wrap(net, CLASSES, out=tmp_path)
+    own = net.forward_head(net.forward_features(batch(pictures(16, 48))), pre_logits=True)
+    assert anyshift.load(tmp_path).embed(pictures(16, 48)) == pytest.approx(own.detach(), abs=1e-6)
+
+
+def test_a_probe_on_other_code_with_the_same_weights_gets_its_own_features(
+    stripes_folder, tmp_path
+):
+    found = [
+        anyshift.train(
+            stripes_folder, tmp_path / name, method="probe", backbone=net, size=16
+        ).embed(stripes_folder)
+        for name, net in [("a", Net(lambda _, z: z)), ("b", Net(lambda _, z: -z))]
+    ]
+    assert found[0] == pytest.approx(-found[1], abs=1e-6)
+
+
 def test_a_grey_module_gets_pillows_grey():
     net = Net(bands=1)
     grey = np.stack([Image.fromarray(x).convert("L") for x in pictures()])[..., None]

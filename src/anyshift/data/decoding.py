@@ -7,7 +7,7 @@ from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
 import numpy as np
 from PIL import Image
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
@@ -45,8 +45,9 @@ class Decoding(Settings):
 
     size: int = Field(ge=1, le=4096)
     interpolation: Literal["bilinear", "bicubic"] = "bicubic"
-    resize: Literal["squash"] = "squash"
-    """The whole picture is scaled to a square, unless there is a `region`."""
+    resize: Literal["squash"] | tuple[PositiveInt, PositiveInt] = "squash"
+    """The picture or its `region` is scaled to a square, or to the height and width of a wrapped
+    network, whose pixels are then repeated to fill the square of its longer side."""
     deep_pixels: Literal["stretch"] | tuple[float, float] = "stretch"
     """Which 16-bit or float values become 0 and 255: each picture's extremes, or a fixed pair."""
     bands: Bands | None = None
@@ -92,7 +93,11 @@ def decode_with_size(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXEL
     # A large JPEG decodes much faster at a reduced size, but a region needs its pixels in place.
     picture, size = _read(image, decoding, max_pixels, None if decoding.region else decoding.size)
     resampling = Image.Resampling[decoding.interpolation.upper()]
-    square = in_region(picture, decoding).resize((decoding.size,) * 2, resampling)
+    picture = in_region(picture, decoding)
+    if decoding.resize != "squash" and max(decoding.resize) == decoding.size:
+        picture = picture.resize(decoding.resize[::-1], resampling)
+        resampling = Image.Resampling.NEAREST
+    square = picture.resize((decoding.size,) * 2, resampling)
     return Decoded(np.array(square if square.mode == "RGB" else square.convert("RGB")), size)
 
 

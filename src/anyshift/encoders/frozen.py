@@ -63,6 +63,8 @@ class FrozenEncoder:
 
     def cached(self, images: ImageSet, rows: np.ndarray) -> Tensor:
         """Return the features of some rows. The pixels of a cached image are not even read."""
+        if self.backbone.spec.library == "custom":  # no key can describe what a user's code does
+            return self.encode(images.pixels(rows))
         keys = [key.tobytes() for key in images.records["digest"][rows]]
         return self.store.get_or_make(keys, lambda new: self.encode(images.pixels(rows[new])))
 
@@ -70,11 +72,10 @@ class FrozenEncoder:
     def store(self) -> VectorStore:
         """The cache, whose key is everything besides the image that the features depend on."""
         spec = self.backbone.spec
-        layers = repr(self.backbone) if spec.library == "custom" else ""
         weights = tensors_digest(self.backbone.state_dict(keep_vars=True))
         arithmetic = self.int8 or (self.rounded and "rounded weights")
         described = spec.model_dump(exclude={"commit"})  # two commits may hold the same weights
-        return VectorStore([described, layers, arithmetic, weights], spec.name, spec.size)
+        return VectorStore([described, arithmetic, weights], spec.name, spec.size)
 
     def _inputs(self, pixels: np.ndarray) -> Tensor:
         return self._placed().normalize(to_images(pixels, self.device))

@@ -95,8 +95,11 @@ def trace(pipeline: Pipeline) -> onnx.ModelProto:
 
 
 def metadata(model: Model) -> dict[str, str]:
-    size, interpolation = model.decoding.size, model.decoding.interpolation
+    size, interpolation = model.decoding.size, f"antialiased {model.decoding.interpolation} filter"
     crop = f"Crop it to the box {region}. " if (region := model.decoding.region) else ""
+    if (shape := model.decoding.resize) != "squash":
+        crop += f"Resize it to {shape[1]} wide and {shape[0]} high with the {interpolation}. "
+        interpolation = "nearest filter"
     return {
         "format": str(FORMAT),
         "site": model.site,
@@ -105,7 +108,7 @@ def metadata(model: Model) -> dict[str, str]:
         "preprocessing": (
             "Turn the picture upright by its EXIF orientation, lay any transparency on white, and "
             f"convert it to 8-bit RGB. {crop}Resize all of it to {size}x{size} with "
-            f"Pillow's antialiased {interpolation} filter. Feed uint8 (batch, {size}, {size}, 3). "
+            f"Pillow's {interpolation}. Feed uint8 (batch, {size}, {size}, 3). "
             "Scaling and normalisation are in the graph."
         ),
         **({"rule": model.rule.model_dump_json()} if model.rule else {}),

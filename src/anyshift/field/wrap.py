@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 USUAL: dict[str, Any] = {"size": 224, "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
 NEAR_CHANCE = 1.25  # times the accuracy of guessing
-# The largest difference in a probability. Half precision, a GPU and resized pixels all round.
+# The largest difference in a probability. The second is for half precision and for a GPU.
 EXACT, ROUNDED = 0.001, 0.05
 
 
@@ -80,7 +80,7 @@ def wrap(
         What they are then divided by. If neither you nor the module gives the size, the mean or
         this, a warning says that ImageNet's is used.
     interpolation
-        The filter that resizes a picture for a square input.
+        The filter that resizes a picture. If neither you nor the module names one, it is bilinear.
     output
         The key or position of the class scores, if the module returns several that could be them.
     source
@@ -190,10 +190,10 @@ def _input(name: str, values: Mapping[str, Any]) -> tuple[BackboneSpec, Decoding
     """Describe the module's input. One that is not square is decoded at its longer side."""
     height, width = _shape(values["size"])
     config = {"bgr": values.get("bgr", False)}
-    filter_name = values.get("interpolation", "bilinear")
-    if height != width:  # the backbone undoes the stretch, which bicubic's clipping would prevent
-        config["shape"], filter_name = [height, width], "bilinear"
-    decoding = validate(Decoding, {"size": max(height, width), "interpolation": filter_name})
+    reading = {"size": max(height, width), "interpolation": values.get("interpolation", "bilinear")}
+    if height != width:
+        config["shape"] = reading["resize"] = [height, width]
+    decoding = validate(Decoding, reading)
     scaling = {key: np.ravel(values[key]).tolist() for key in ("mean", "std")}
     scaling = {key: value * 3 if len(value) == 1 else value for key, value in scaling.items()}
     about = {"name": name, "library": "custom", "size": decoding.size, "config": config}
@@ -238,7 +238,7 @@ def _compare(model: Model, module: nn.Module, returns_probabilities: bool) -> No
     pictures = trial_pictures(*spec.config.get("shape", (spec.size, spec.size)))
     pictures = pictures[..., :1].repeat(3, -1) if spec.config["grey"] else pictures
     weight = next((x for x in module.parameters() if x.is_floating_point()), torch.empty(0))
-    exact = weight.is_cpu and weight.element_size() >= 4 and "shape" not in spec.config
+    exact = weight.is_cpu and weight.element_size() >= 4
     step = "in its own precision"
     try:
         expected = _own_probabilities(module, spec, pictures, weight, returns_probabilities)

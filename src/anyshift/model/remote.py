@@ -30,8 +30,8 @@ def model_folder(run: str | PathLike[str]) -> Path:
     except Exception as error:  # the Hub's client raises its own errors and its transport's
         if is_missing_file(error):
             raise UserError(
-                f"{name}: not an anyshift model, as it has no {CARD}. If it is a timm or "
-                f"transformers classifier, run: anyshift wrap {name.removeprefix('hf://')} --out RUN"
+                f"{name}: not an anyshift model, as it has no {CARD}. For a classifier of timm or "
+                f"transformers, run: anyshift wrap {name.removeprefix('hf://')} --out RUN"
             ) from error
         cause = hub_failure_reason(error)
         raise UserError(f"{name}: cannot get it from the Hugging Face Hub: {cause}.") from error

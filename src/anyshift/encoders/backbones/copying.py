@@ -1,4 +1,4 @@
-"""Copying a user's module, which may hold things that `copy.deepcopy` refuses."""
+"""Copying a user's module, which may refuse `copy.deepcopy` or maps that are channels last."""
 
 import copy
 from contextlib import suppress
@@ -24,6 +24,21 @@ def copy_module(module: M, memo: Memo | None = None) -> M:
         state = nn.Module.__getstate__(layer)
         vars(memo[id(layer)]).update({key: _copy(value, memo) for key, value in state.items()})
     return memo[id(module)]
+
+
+def runnable_copy(module: M) -> M:
+    """Return a copy on the CPU whose maps stay contiguous, as code that calls `view` needs."""
+    network = copy_module(module)
+    network.cpu()
+    for layer in network.modules():
+        if layer is network or isinstance(layer, nn.Conv2d):
+            layer.keeps_layout = True  # type: ignore[assignment]
+            layer.register_forward_pre_hook(_contiguous)
+    return network
+
+
+def _contiguous(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
 
 
 def _copy(value: Any, memo: Memo) -> Any:

@@ -21,13 +21,13 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec, evaluating
 from anyshift.encoders.backbones.blueprints import build, replace_layer
-from anyshift.encoders.backbones.copying import Memo, copy_module
+from anyshift.encoders.backbones.copying import Memo, copy_module, runnable_copy
 from anyshift.encoders.backbones.cutting import assemble
 
 LUMA = (0.299, 0.587, 0.114)  # the weights with which Pillow makes a picture grey
@@ -100,9 +100,7 @@ def wrapped_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Bac
     config = spec.config
     if spec.library == "custom":
         assert module is not None
-        network = copy_module(inside_wrappers(module))
-        for layer in network.modules():  # `view` fails on maps that are stored channels last
-            layer.keeps_layout = True  # type: ignore[assignment]
+        network = runnable_copy(inside_wrappers(module))
     else:
         unchanged = {"library": spec.library, "name": spec.name, "options": config.get("options")}
         network = build(config.get("blueprint", unchanged))
@@ -192,9 +190,11 @@ def _summary(backbone: Backbone) -> Tensor:
 
 
 def _unstretch(short: int, long: int) -> Tensor:
-    """Return the `(short, long)` matrix that undoes the decoder's bilinear stretch of one side."""
-    unit = torch.eye(short, dtype=torch.float64)[None, None]
-    return torch.linalg.pinv(F.interpolate(unit, (long, short), mode="bilinear")[0, 0]).float()
+    """Return the `(short, long)` matrix that averages the lines that the decoder repeated."""
+    numbers = Image.fromarray(np.arange(short, dtype=np.int32)[None])
+    origins = np.array(numbers.resize((long, 1), Image.Resampling.NEAREST))
+    copies = torch.from_numpy(origins == np.arange(short)[:, None]).float()
+    return copies / copies.sum(1, keepdim=True)
 
 
 def _not_the_same(spec: BackboneSpec) -> str:

@@ -1,6 +1,5 @@
 """Where backbones come from: timm, Hugging Face, a weights file or the user's own module."""
 
-import copy
 import re
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from anyshift.core.settings import validate
 from anyshift.encoders.backbones import hub
 from anyshift.encoders.backbones.base import Backbone, BackboneSpec
 from anyshift.encoders.backbones.blueprints import without_loading
+from anyshift.encoders.backbones.copying import runnable_copy
 from anyshift.encoders.backbones.cutting import UNCUT, assemble, find_cuts
 from anyshift.encoders.backbones.hub_encoders import (
     choose_pooling,
@@ -74,7 +74,7 @@ def create_backbone(
     if weights == PRETRAINED and spec.config:  # only a folder or a repository has a `config`
         spec = spec.model_copy(update={"commit": hub.commit(spec.name)})
     if isinstance(source, nn.Module):
-        network, probe = copy.deepcopy(source).cpu(), spec.size
+        network, probe = runnable_copy(source), spec.size
     elif spec.library != "timm":
         file = None if weights in (PRETRAINED, SCRATCH) else _weights_path(weights)
         network = untrained_encoder(spec) if weights == SCRATCH else pretrained_encoder(spec, file)
@@ -106,7 +106,7 @@ def rebuild_backbone(spec: BackboneSpec, module: nn.Module | None = None) -> Bac
         return Backbone(spec, assemble(_timm_network(spec, SCRATCH), spec.cuts))
     if module is None or spec.library != "custom":
         return Backbone(spec, assemble(untrained_encoder(spec, initialise=False), spec.cuts))
-    return Backbone(spec, assemble(copy.deepcopy(module).cpu(), spec.cuts))
+    return Backbone(spec, assemble(runnable_copy(module), spec.cuts))
 
 
 def _plain_name(source: str) -> str:

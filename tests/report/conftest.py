@@ -10,7 +10,7 @@ from anyshift.report import write_report
 from tests.report.pages import read
 from tests.tiny import QUICK
 
-NAMES = ("<script>", '$x$ "><img src=x>', "猫")
+NAMES = ("<script>", '$x$ "><img src=x>', "猫 rolled_in_scale_with_contamination")
 
 
 def write_manifest(folder, names, count, seed):

@@ -3,7 +3,7 @@
 from html.parser import HTMLParser
 from xml.etree.ElementTree import TreeBuilder
 
-VOID = {"meta", "img"}
+VOID = {"meta", "img", "wbr"}
 
 
 class _Parser(HTMLParser):

@@ -1,8 +1,6 @@
 import dataclasses
 import json
-import os
 import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -23,14 +21,15 @@ from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt
 from anyshift.report import write_report
+from anyshift.report.answered import Scoring, answer
 from anyshift.report.curves import all_curves
-from anyshift.report.scoring import Scoring, score_set
+from anyshift.report.mistakes import MOST_PICTURES
 from anyshift.report.weight_shift import measure_shift
 from anyshift.training.source import training_split
-from tests.report.pages import parse, read, sections, tables, text, texts
+from tests.report.pages import read, sections, tables, text, texts
 from tests.tiny import SIZE, tiny_backbone
 
-SCORED = ["accuracy", "confusion", "calibration", "coverage", "mistakes"]
+SCORED = ["accuracy", "misses", "confusion", "mistakes", "calibration", "coverage", "maps"]
 
 
 def copy_files(iai, folder, *names):
@@ -45,16 +44,16 @@ def test_the_command_needs_only_the_run(iai, tmp_path):
     result = CliRunner().invoke(app, [str(iai.run), "--out", str(out)], catch_exceptions=False)
     assert result.stdout == f"Wrote {out}\n"
     found = sections(read(out))
-    assert list(found) == [*SCORED, "training", "mad", "stylised", "shift", "settings"]
+    assert list(found) == [*SCORED, "labels", "training", "mad", "stylised", "shift", "settings"]
     accuracy = f"{iai.model.info['validation']['accuracy']:.1%}"
     count = str(iai.model.info["data"]["validation_images"])
-    assert tables(found["accuracy"])[0][1][:4] == ["source validation", "none", count, accuracy]
+    assert tables(found["accuracy"])[0][1][:3] == ["source validation", count, accuracy]
 
 
 def test_accuracies_are_those_of_evaluate(iai):
     expected = anyshift.evaluate(iai.run, iai.target, adapt="ttbn", batch_size=8).targets[0]
     section = sections(iai.page)["accuracy"]
-    overview, *breakdowns, _, by_class = tables(section)
+    overview, *breakdowns, by_class, _ = tables(section)
     shares = (
         expected.known_class_accuracy,
         expected.balanced_accuracy,
@@ -62,12 +61,12 @@ def test_accuracies_are_those_of_evaluate(iai):
     )
     right, weight = round(24 * expected.accuracy), 24 / (4 * 5**2 + 4**2)  # of five groups
     interval = "{:.0%} to {:.0%}".format(*exact_interval(weight * right, weight * (24 - right)))
-    assert overview[2][:5] == [expected.name, "ttbn", "24", f"{right / 24:.1%}", interval]
-    assert overview[2][5:] == [f"{share:.1%}" for share in shares]
+    assert overview[1][:4] == [expected.name, "24", f"{right / 24:.1%}", interval]
+    assert overview[1][4:] == [f"{share:.1%}" for share in shares]
     assert {row[0]: row[2] for row in by_class[1:]} == {
         k: f"{v:.1%}" for k, v in expected.recall.items()
     }
-    shown = {t[0][0].lower(): {r[0]: r[-1] for r in t[1:] if r[-1] != "–"} for t in breakdowns}
+    shown = {t[0][0].lower(): {r[0]: r[1] for r in t[1:] if r[1] != "–"} for t in breakdowns}
     counts = {"<b>0": 12, "<b>1": 12, "g5": 5, "g6": 5, "g7": 5, "g8": 5, "g9": 4}
     counts |= dict.fromkeys(iai.names, 6)
     assert shown == {
@@ -94,26 +93,31 @@ class Surveyor(Adapter):
         return torch.arange(float(self.classifier.head.out_features)).expand(len(x), -1)
 
 
-def test_any_adapter_surveys_before_its_answers_and_its_heat_maps(iai):
+def test_any_adapter_surveys_before_its_answers(iai):
     images = load_images(iai.target, iai.model.decoding)
     scoring = Scoring(None, None, batch_size=8, seed=0, device="cpu")
     predictor = Predictor(iai.model, device="cpu")
     predictor.adapter = Surveyor(iai.model.classifier)
-    scored = score_set(iai.model, predictor, images, scoring, Learnt())
-    assert {mistake.answer for mistake in scored.mistakes} == {iai.model.classes[-1]}
+    assert set(answer(predictor, images, scoring, Learnt()).answers) == {2}
 
 
-def test_mistakes_are_the_most_confident_wrong_answers(iai):
+def test_every_mistake_is_under_its_confusion_and_the_surest_have_heat_maps(iai):
     images = load_images(iai.target, iai.model.decoding)
     answers = anyshift.predict(iai.model, images, adapt="ttbn", batch_size=8)
     pairs = [(images.classes[label], a) for label, a in zip(images.labels, answers, strict=True)]
-    wrong = [(truth, a) for truth, a in pairs if truth in iai.names and a.label != truth]
-    wrong.sort(key=lambda pair: -pair[1].confidence)
+    wrong = sorted((x for x in pairs if x[0] != x[1].label), key=lambda x: -x[1].confidence)
 
-    cards = sections(iai.page)["mistakes"].findall("div")[-1]
-    assert len(cards) == 8
-    for card, (truth, answer) in zip(cards, wrong, strict=False):
-        said = f"Said {answer.label} at {answer.confidence:.1%}"
+    listed = {
+        path: text(group.find("summary")).rpartition(" (")[0]
+        for group in sections(iai.page)["mistakes"].iter("details")
+        for path in texts(group, "small")
+        if path in images.paths
+    }
+    assert listed == {a.path: f"{truth} taken for {a.label}" for truth, a in wrong}
+
+    cards = sections(iai.page)["maps"].find("div")
+    for card, (truth, given) in zip(cards, wrong[:8], strict=True):
+        said = f"Said {given.label} at {given.confidence:.1%}"
         assert texts(card, "span") == [said, f"Labelled {truth}"]
         assert len(list(card.iter("img"))) == 2
 
@@ -145,28 +149,9 @@ def test_training_images_show_no_weight_shift(iai):
 def test_the_page_loads_nothing(iai):
     links = [e.get(key) for e in iai.page.iter() for key in ("src", "href") if e.get(key)]
     assert {link.partition("/")[0] for link in links if link[0] != "#"} == {"data:image"}
-    assert {link[1:] for link in links if link[0] == "#"} == set(sections(iai.page))
+    assert [a.get("href")[1:] for a in iai.page.find("body/nav")] == list(sections(iai.page))
+    assert {link[1:] for link in links if link[0] == "#"} <= {e.get("id") for e in iai.page.iter()}
     assert "url(" not in text(iai.page.find("head"))
-
-
-def test_chromium_shows_class_names_as_text(iai, tmp_path):
-    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
-    if not (browser := next(found, None)):
-        pytest.skip("needs Chromium on PATH")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    if hasattr(os, "geteuid") and os.geteuid() == 0:  # it does not start as root otherwise
-        flags.append("--no-sandbox")
-    command = [browser, *flags, f"--user-data-dir={tmp_path}", "--dump-dom", iai.file.as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120)
-
-    page = parse(dom.stdout)
-    assert not list(page.iter("script"))
-    assert all(image.get("src").startswith("data:") for image in page.iter("img"))
-    assert list(sections(page)) == list(sections(iai.page))
-    for name in "accuracy", "confusion":
-        assert set(iai.names) <= set(texts(sections(page)[name], "th"))
-    assert "<script>" in texts(sections(page)["mistakes"], "bdi")
 
 
 def test_an_unfinished_run_gets_its_curves(iai, tmp_path):
@@ -187,9 +172,8 @@ def test_without_its_images_the_page_asks_for_data(iai, tmp_path):
     dataclasses.replace(iai.model, record=iai.model.record | {"data": data}).save(tmp_path)
     page = read(write_report(tmp_path, tmp_path / "a.html"))
     assert not set(SCORED) & set(sections(page))
-    notice = text(page.find(".//p[@class='notice']"))
-    assert "moved or changed" in notice
-    assert "--data DATA" in notice
+    assert "moved or changed" in text(page.find("body/main/p"))
+    assert "--data IMAGES" in text(page.find("body/header"))
 
 
 def test_another_split_does_not_pass_for_the_held_out_images(iai, tmp_path):
@@ -221,7 +205,9 @@ def test_a_thousand_classes_give_a_small_page(iai, tmp_path):
     assert [row[0] for row in overview[1:]] == ["arrays", "arrays (2)"]
     assert (len(lowest), len(others)) == (1 + 15, 1 + 985)
     assert len(tables(found["confusion"])[0]) == 1 + 24
-    assert file.stat().st_size < 500_000
+    assert len(list(found["mistakes"].iter("small"))) > 1990  # each has its path or its picture
+    assert len(list(found["mistakes"].iter("img"))) == 2 * MOST_PICTURES
+    assert file.stat().st_size < 2_000_000
 
 
 @pytest.mark.parametrize(

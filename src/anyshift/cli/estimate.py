@@ -11,7 +11,6 @@ from anyshift.cli.output import echo, interval, percent, print_class_report, pri
 if TYPE_CHECKING:
     from anyshift import Estimate
 
-LOW_ACCURACY = 0.85  # below this, labelling is suggested
 MOST_SOURCES = 3  # that a suggested command spells out
 
 
@@ -55,6 +54,7 @@ def estimate(
     """Say how far unlabelled images have shifted, and what accuracy to expect."""
     import anyshift
     from anyshift.core.settings import parse_pairs
+    from anyshift.field.estimate import LOW_ACCURACY
 
     result = anyshift.estimate(
         run,

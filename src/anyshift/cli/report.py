@@ -16,7 +16,9 @@ def report(
     out: Annotated[Path, typer.Option(metavar="FILE.html", help="The page to write.")],
     data: Annotated[
         list[str] | None,
-        typer.Option("--data", metavar="DATA", help="A labelled target for a run. Repeatable."),
+        typer.Option(
+            "--data", metavar="DATA", help="Field images, with or without labels. Repeatable."
+        ),
     ] = None,
     site: options.Site = None,
     adapt: options.Adapt = None,

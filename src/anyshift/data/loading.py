@@ -21,7 +21,7 @@ from anyshift.data.stores import ListedStore
 
 log = logging.getLogger(__name__)
 
-Role = Literal["train", "test", "all"]
+Role = Literal["train", "test", "field", "all"]
 
 _MOST_NAMED = 50  # skipped files that are logged one by one
 
@@ -42,8 +42,9 @@ def load_images(
     """Read a source, or a list of sources in the order given.
 
     Of a source with its own splits, the role `train` takes the training and validation rows, and
-    `test` takes the test rows, else the validation rows. Both keep only labelled images. With
-    `strict`, an unreadable image is an error. `classes`, a model's, helps to read unclear layouts.
+    `test` takes the test rows, else the validation rows. Both keep only labelled images. `field`
+    takes the rows of `test`, with or without labels. With `strict`, an unreadable image is an
+    error. `classes`, a model's, helps to read unclear layouts.
     """
     parts = load_parts(source, decoding, role, classes, strict)
     if len({part.name for part in parts if part.classes}) > 1:
@@ -84,7 +85,7 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)
         images = with_clues(_decode(part, indices, decoding), listing)
         images = with_listed_marks(images, listing.marks)
-    return images if role == "all" else _only_labelled(images, role)
+    return images if role in ("all", "field") else _only_labelled(images, role)
 
 
 def _decoded_again(images: ImageSet, decoding: Decoding) -> ImageSet:
@@ -119,6 +120,8 @@ def _rows_for(role: Role, name: str, column: Any, labelled: np.ndarray) -> np.nd
             log.info(f"{name}: using its {word} split ({np.sum(splits == split)} images).")
             return np.flatnonzero(splits == split)
     if (splits == "test").any():
+        if role == "field":
+            return np.flatnonzero(splits == "test")
         raise UserError(f"{name}: its test split has no labels, so it cannot be scored.")
     log.info(f"{name}: has no test or validation split; using all {len(splits)} images.")
     return np.arange(len(splits))

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 SAMPLE_SIZE, LISTED = 50, 10
 WIDEST_USEFUL = 0.25  # an interval without labels that is wider than this supports no decision
+LOW_ACCURACY = 0.85  # below this, labelling is suggested
 CAVEAT = (
     "Without labels this is an informed guess. A broken shortcut can fool it: a model that relies "
     "on a cue such as the background stays confident when the cue stops matching the class."

@@ -14,14 +14,16 @@ import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from anyshift.evaluation.metrics import Calibration
+from anyshift.report.misses import MissCurve
 from anyshift.report.pictures import data_url
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart, and one more.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#333333", "#7b52ab")
-GREY = "#667085"
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8a8f98", "#9467bd")
+GREY = "#7a8499"  # like those, it shows on a light page and on a dark one
+PERCENT = FuncFormatter(lambda share, _: f"{round(100 * share, 6):g}%")
 STYLE = {
     "font.size": 9,
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
@@ -30,13 +32,15 @@ STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.spines.left": False,
-    "axes.edgecolor": "#c5cbd6",
+    "axes.edgecolor": GREY,
     "axes.labelcolor": GREY,
     "axes.grid": True,
     "axes.grid.axis": "y",
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "grid.color": "#e9ecf1",
+    "grid.color": GREY,
+    "grid.alpha": 0.2,
+    "savefig.transparent": True,
     "xtick.color": GREY,
     "ytick.color": GREY,
     "ytick.major.size": 0,
@@ -78,7 +82,7 @@ def line_chart(
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         if percent:
-            axes.yaxis.set_major_formatter(PercentFormatter(1))
+            axes.yaxis.set_major_formatter(PERCENT)
 
     return Chart(title, _svg(draw), [key for key in keys if key.label])
 
@@ -91,7 +95,7 @@ def reliability_chart(title: str, bins: Calibration) -> Chart:
         axes.scatter(bins.confidence, bins.accuracy, area, COLOURS[0], zorder=3, clip_on=False)
         axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="confidence", ylabel="accuracy")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(PercentFormatter(1))
+            axis.set_major_formatter(PERCENT)
 
     return Chart(title, _svg(draw, height=2.9))
 
@@ -108,9 +112,27 @@ def coverage_chart(title: str, confidence: np.ndarray, right: np.ndarray) -> Cha
         axes.set(xlim=(0, 1), xlabel="images answered", ylabel="error among them")
         axes.set_ylim(0, max(0.05, 1.05 * errors[points].max()))
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(PercentFormatter(1, decimals=0))
+            axis.set_major_formatter(PERCENT)
 
     return Chart(title, _svg(draw))
+
+
+def misses_chart(title: str, curves: Sequence[MissCurve]) -> Chart:
+    """Misses against false alarms, with a dot where the model's own answers lie."""
+    keys = [Key(curve.name, colour) for curve, colour in zip(curves, COLOURS, strict=False)]
+
+    def draw(axes: Axes) -> None:
+        for curve, (_, colour) in zip(curves, keys, strict=True):
+            axes.plot(curve.false_alarms, curve.misses, color=colour, lw=1.2, clip_on=False)
+            axes.plot(*curve.now, "o", color=colour, clip_on=False)
+        # A square root gives room to the few false alarms that a line can bear.
+        axes.set_xscale("function", functions=(lambda x: np.sign(x) * abs(x) ** 0.5, np.square))
+        axes.set_xticks([0, 0.01, 0.05, 0.25, 0.5, 1])
+        axes.set(xlim=(0, 1), ylim=(0, 1), xlabel="false alarms", ylabel="misses")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(PERCENT)
+
+    return Chart(title, _svg(draw, height=2.6), keys)
 
 
 def _svg(draw: Callable[[Axes], None], height: float = 2.3) -> str:

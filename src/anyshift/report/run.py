@@ -2,8 +2,7 @@
 
 import json
 import logging
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -12,17 +11,17 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
+from anyshift.core.logs import each_message_once
 from anyshift.core.settings import flatten
 from anyshift.data import ImageSet
-from anyshift.evaluation.evaluate import read_target
-from anyshift.evaluation.metrics import true_labels
-from anyshift.field.samples import learnt_images
 from anyshift.model.model import Model, Run, load
-from anyshift.model.predictor import open_predictor
 from anyshift.model.storage import CARD, PLAN, RUN_RECORD, read_card, read_record
+from anyshift.report.answered import Scoring, read_targets
 from anyshift.report.curves import mad_chart, read_lines, training_charts
+from anyshift.report.findings import Findings, examine
+from anyshift.report.misses import FALSE_ALARMS
 from anyshift.report.pictures import picture_url
-from anyshift.report.scoring import SURE, Part, Scored, Scoring, score_set
+from anyshift.report.scoring import SURE, Part
 from anyshift.report.weight_shift import HELD_OUT, measure_shift
 from anyshift.training.examples import examples_file
 from anyshift.training.source import training_split
@@ -62,17 +61,20 @@ def open_run(
     return OpenRun(folder, model.info, model)
 
 
-def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str, Any]:
+def run_page(run: OpenRun, sources: Sequence[Any], scoring: Scoring) -> dict[str, Any]:
     model, record = run.model, run.record
     lines = read_lines(run.folder) if run.folder else []
-    scored, shift, notice = [], None, run.obstacle
+    findings, shift, notice, sets = Findings(), None, run.obstacle, []
     if model is not None:
-        sets = _load_targets(model, targets, scoring.names)
-        held_out, notice = _held_out(model)
-        scored = _score(model, held_out, sets, scoring)
-        shift = measure_shift(model, [*held_out, *sets], scoring.device)
+        with each_message_once("anyshift"):  # an estimate reads the images and the options again
+            targets = read_targets(model, sources, scoring.names)
+            held_out, notice = _held_out(model)
+            findings = examine(run.folder or model, model, held_out, targets, scoring)
+        sets = ([held_out] if held_out else []) + [target.images for target in targets]
+        shift = measure_shift(model, sets, scoring.device)
     if notice:
         log.warning(notice)
+    scored = findings.scored
     columns = dict.fromkeys(column for entry in scored for column in entry.by_column)
     breakdowns = [(name, {s.name: s.by_column.get(name, {}) for s in scored}) for name in columns]
     breakdowns.append(("class", {entry.name: entry.by_class for entry in scored}))
@@ -82,8 +84,9 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
         "model": model,
         "notice": notice,
         "epochs_done": len(lines),
-        "scored": scored,
-        "targets": scored[len(scored) - len(targets) :],
+        **vars(findings),
+        "skipped": {images.name: len(images.skipped) for images in sets if images.skipped},
+        "false_alarms": FALSE_ALARMS,
         "scoring": scoring,
         "sure": SURE,
         "breakdowns": [(name, _breakdown(tables)) for name, tables in breakdowns],
@@ -96,36 +99,19 @@ def run_page(run: OpenRun, targets: Sequence[Any], scoring: Scoring) -> dict[str
     }
 
 
-def _load_targets(model: Model, targets: Iterable[Any], names: Mapping[str, str]) -> list[ImageSet]:
-    sets, seen = [], Counter([HELD_OUT])
-    for target in targets:
-        images = read_target(model, target, names)
-        true_labels(images, model.classes)  # refuse before any work
-        seen[images.name] += 1
-        if (count := seen[images.name]) > 1:
-            images = images.replace(name=f"{images.name} ({count})")
-        sets.append(images)
-    return sets
-
-
-def _held_out(model: Model) -> tuple[list[ImageSet], str]:
-    """Return the run's own validation images, or why there are none."""
+def _held_out(model: Model) -> tuple[ImageSet | None, str]:
+    """Return the run's own validation images if it has any, or else why they cannot be found."""
     data = model.info.get("data", {})
     if not data.get("validation_images"):
-        return [], "No source images were held out, so none are scored."
+        return None, ""
     if not data.get("sources"):
-        return [], "The run has no path to its images, so the held-out ones are not scored."
+        return None, "The run has no path to its images, so the held-out ones are not scored."
     if not (split := training_split(model)):
-        return [], "The training images have moved or changed, so the held-out ones are not scored."
-    return [split.validation.replace(name=HELD_OUT)], ""
-
-
-def _score(
-    model: Model, held_out: list[ImageSet], targets: list[ImageSet], scoring: Scoring
-) -> list[Scored]:
-    adapter = scoring.adapt, scoring.shares, scoring.adapter_settings
-    predictor, learnt = open_predictor(model, *adapter, scoring.device), learnt_images(model)
-    return [score_set(model, predictor, x, scoring, learnt) for x in (*held_out, *targets)]
+        return (
+            None,
+            "The training images have moved or changed, so the held-out ones are not scored.",
+        )
+    return split.validation.replace(name=HELD_OUT), ""
 
 
 def _breakdown(tables: Mapping[str, Mapping[str, Part]]) -> dict[str, Any]:
@@ -140,8 +126,7 @@ def _breakdown(tables: Mapping[str, Mapping[str, Part]]) -> dict[str, Any]:
 def _examples(path: Path) -> str | None:
     try:
         with Image.open(path) as sheet:
-            sheet.thumbnail((1280, 1280))
-            return picture_url(sheet)
+            return picture_url(sheet, 1280)
     except FileNotFoundError:
         return None
     except OSError as error:

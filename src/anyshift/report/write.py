@@ -1,5 +1,6 @@
 """From a folder to a page."""
 
+import re
 from collections.abc import Mapping
 from importlib.metadata import version
 from os import PathLike
@@ -7,20 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 from torch import nn
 
 from anyshift.core.errors import UserError
 from anyshift.core.files import write_text
 from anyshift.core.outputs import check_output, ends_with_mark
 from anyshift.core.progress import duration
+from anyshift.core.style import style_sheet
 from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.model.foreign import refuse_foreign
 from anyshift.model.model import Model, Run
 from anyshift.model.remote import model_folder
 from anyshift.model.shares import Shares
+from anyshift.report.answered import Scoring
 from anyshift.report.run import is_run, open_run, run_page
-from anyshift.report.scoring import Scoring
 from anyshift.report.study import study_page
 from anyshift.studies.results import is_study_folder
 
@@ -49,9 +52,11 @@ def write_report(
     out, overwrite
         The `.html` file to write, and whether it may replace anything but an earlier report.
     *targets
-        Labelled sources on which to score a run, beside its held-out source images.
-    site, adapt, shares, adapter_settings, batch_size, seed, map, device
+        Field images on which to judge a run. All, some or none of them may have labels.
+    site, adapt, adapter_settings, batch_size, seed, map, device
         As for `evaluate`.
+    shares
+        As for `estimate`.
     backbone
         As for `load`.
 
@@ -102,5 +107,8 @@ def render(template: str, values: Mapping[str, Any]) -> str:
         "interval": lambda ends: "–" if ends is None else "{:.0%} to {:.0%}".format(*ends),
         "thousands": "{:,}".format,
         "duration": duration,
+        # A name may wrap after these marks, and so need not break in the middle of a word.
+        "breakable": lambda name: Markup("<wbr>").join(re.split(r"(?<=[_/\\])", name)),
     }
-    return environment.get_template(template).render(values, version=version("anyshift"))
+    shared = {"version": version("anyshift"), "style_sheet": Markup(style_sheet())}
+    return environment.get_template(template).render(values, **shared)

@@ -53,6 +53,6 @@ def test_the_page_follows_a_dark_theme(page, iai):
 
 
 def test_an_axis_prints_its_ticks_as_they_are():
-    chart = coverage_chart("", np.linspace(1, 0, 100), np.arange(100) < 82)
+    chart = coverage_chart("", np.linspace(1, 0, 100), np.arange(100) < 87)
     svg = base64.b64decode(chart.url.partition(",")[2]).decode()
     assert {"2.5%", "5%", "7.5%"} < set(re.findall(r">([\d.]+%)<", svg))

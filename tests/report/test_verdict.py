@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import anyshift
-from anyshift.data import Manifest
+from anyshift.data import ImageSet, Manifest
 from anyshift.model.history import Score
 from anyshift.report import write_report
 from anyshift.report.answered import Scoring
@@ -15,7 +15,7 @@ from anyshift.report.verdict import Steps, on_target, without_target
 from anyshift.testing import stripes
 from tests.report.answers import answered
 from tests.report.pages import read, sections, tables, text, texts
-from tests.serving.models import tiny_model, with_more_sites
+from tests.serving.models import noise, tiny_model, with_more_sites
 from tests.tiny import write_folders
 
 PLAIN = Scoring(None, None, 32, 0, "cpu")
@@ -43,12 +43,13 @@ def opening(page):
     ("matrix", "headline", "command"),
     [
         ([[20, 60, 0, 0], [0, 19, 61, 0], [0, 0, 19, 61], [62, 0, 0, 18]], "guessing", "update"),
+        ([[20, 0, 180], [0, 10, 40], [0, 0, 20]], "guessing", "update"),
         ([[52, 48], [48, 52]], "guessing", "update"),
         ([[190, 0], [10, 0]], "guessing", "update"),
         ([[190, 0], [5, 5]], "too many mistakes", "update"),
         ([[75, 25], [25, 75]], "too many mistakes", "update"),
         ([[100, 0, 0], [0, 100, 0], [30, 0, 70]], "too many mistakes", "update"),
-        ([[3, 0], [0, 3]], "too few labels", "label"),
+        ([[3, 0], [0, 3]], "too few labels", "report"),
         ([[200, 0], [0, 0]], "too few images of 'b'", "report"),
         ([[200, 0], [0, 2]], "too few images of 'b'", "report"),
         ([[188, 2], [1, 19]], "does well", "label"),
@@ -106,7 +107,7 @@ def test_the_advised_update_runs_and_its_own_images_then_give_no_headline(
     write_folders(stripes(30, seed=1).replace(classes=("down", "grid", "across")), tmp_path / "a b")
     headline, _, advised = opening(read(write_report(stripes_run, "1.html", "a b")))
     assert "no better than guessing" in headline
-    assert "calibrate" not in (tmp_path / "1.html").read_text("utf-8")
+    assert "anyshift calibrate" not in (tmp_path / "1.html").read_text("utf-8")
     assert command(*shlex.split(advised)[1:])[0] == 0
 
     page = read(write_report("updated", "2.html", "a b"))
@@ -115,18 +116,18 @@ def test_the_advised_update_runs_and_its_own_images_then_give_no_headline(
     assert tables(sections(page)["accuracy"])[0][1][0] == "a b, learnt from"
 
 
-def test_unlabelled_images_get_the_estimate_and_the_pictures_to_look_at(stripes_run, tmp_path):
-    field = stripes(60, seed=1).replace(labels=np.full(60, -1), classes=(), name="field")
-    page = read(write_report(stripes_run, tmp_path / "a.html", field, shares="across=0.5"))
-    found, answers = sections(page), anyshift.predict(stripes_run, field)
+def test_unlabelled_images_get_the_estimate_and_the_pictures_to_look_at(model, tmp_path):
+    field = ImageSet.from_arrays(noise(60, high=200))
+    page = read(write_report(model, tmp_path / "a.html", field, shares="dög=0.5"))
+    found, answers = sections(page), anyshift.predict(model, field)
     assert list(found)[:5] == ["estimate", "answers", "unsure", "novel", "maps"]
-    assert opening(page)[2].startswith(f"anyshift label {stripes_run} IMAGES --labels")
+    assert opening(page)[2].startswith("anyshift label RUN IMAGES --labels")
 
-    expected = anyshift.estimate(stripes_run, field, shares="across=0.5")
+    expected = anyshift.estimate(model, field, shares="dög=0.5")
     interval = f"{expected.low:.0%} to {expected.high:.0%}"
     assert texts(found["estimate"], "b")[:2] == [interval, f"{expected.shift:.2f}"]
-    count = sum(answer.label == "across" for answer in answers)
-    assert ["across", f"{count / 60:.1%} {count}", "50.0%"] in tables(found["answers"])[0]
+    count = sum(answer.label == "dög" for answer in answers)
+    assert ["dög", f"{count / 60:.1%} ({count})", "50.0%"] in tables(found["answers"])[0]
     least_sure = sorted(answers, key=lambda answer: answer.confidence)[:12]
     assert texts(found["unsure"], "small") == [answer.path for answer in least_sure]
 

@@ -119,7 +119,7 @@ def on_target(
     if scored is None:
         verdict = _estimated(name, estimate, steps)
     else:
-        verdict = _measured(name, scored, steps.label() if unlabelled else steps.update(), steps)
+        verdict = _measured(name, scored, bool(unlabelled), steps)
     notes = [verdict.reasons]
     if scored and unlabelled:
         notes.append(
@@ -131,7 +131,8 @@ def on_target(
     return verdict._replace(reasons=" ".join(notes))
 
 
-def _measured(name: str, scored: Scored, mend: Step, steps: Steps) -> Verdict:
+def _measured(name: str, scored: Scored, partly: bool, steps: Steps) -> Verdict:
+    mend = steps.label() if partly else steps.update()
     score, report = scored.score, scored.score.by_class
     (low, high), chance = scored.interval or (0, 1), 1 / len(report.recall)
     reasons = (
@@ -153,8 +154,9 @@ def _measured(name: str, scored: Scored, mend: Step, steps: Steps) -> Verdict:
     clearly_weak = min(high, *(recall.high for recall in present.values())) < LOW_ACCURACY
     if high - low > WIDEST_USEFUL and not clearly_weak:
         headline = f"There are too few labels to judge the model on {name}."
-        return Verdict("warning", headline, reasons, steps.sample())
-    if score.balanced_accuracy <= chance or (low <= chance and not report.uneven):
+        more = steps.report("Write this report on more images, with or without labels:")
+        return Verdict("warning", headline, reasons, steps.sample() if partly else more)
+    if min(score.balanced_accuracy, score.accuracy if report.uneven else low) <= chance:
         reasons += f" {_beside_guessing(score.balanced_accuracy, chance)}"
         return Verdict("bad", f"On {name}, the model is no better than guessing.", reasons, mend)
     judged = min(score.accuracy, worst.found / worst.images if report.uneven else 1)

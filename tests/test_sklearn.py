@@ -5,10 +5,11 @@ import pandas as pd
 import pytest
 from PIL import Image
 from sklearn.base import clone, is_classifier
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import NotFittedError, SkipTestWarning
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
+from sklearn.utils.estimator_checks import check_estimator
 
 import anyshift
 from tests.planning import tints
@@ -34,6 +35,11 @@ def test_parameters_survive_cloning_and_can_be_added(classifier):
     assert "seed=3" in repr(twin)
     with pytest.raises(NotFittedError):
         twin.predict(["a.png"])
+
+
+def test_scikit_learns_checks_know_that_it_takes_no_table_of_numbers(classifier):
+    with pytest.warns(SkipTestWarning, match="requires input"):
+        check_estimator(classifier)
 
 
 def test_labels_keep_their_type_and_probabilities_their_order(classifier, table):

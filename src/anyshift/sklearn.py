@@ -101,6 +101,13 @@ class Classifier(ClassifierMixin, BaseEstimator):
         winners = self.predict_proba(X).argmax(1)
         return self.classes_[winners]
 
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        inputs = tags.input_tags  # paths or pictures, and never a table of numbers
+        inputs.two_d_array = False
+        inputs.one_d_array = inputs.three_d_array = inputs.string = True
+        return tags
+
     def _names(self) -> np.ndarray:
         names = np.array([str(label).strip() for label in self.classes_])
         if len(set(names) - {""}) < len(names):

@@ -16,7 +16,7 @@ NAMES = [entry["name"] for entry in list_studies()]
 
 def plan(name, scale, root, folder):
     data = root / "blood" if name == "compare" else root
-    return make_plan(read_study(name, scale), {}, Selection(), data, folder, Results())
+    return make_plan(read_study(name, scale), {}, Selection(), [data], folder, Results())
 
 
 @pytest.fixture(scope="module")

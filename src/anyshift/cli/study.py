@@ -17,8 +17,12 @@ def study(
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for runs, results and tables.")],
     data: Annotated[
-        Path | None,
-        Option(metavar="DIR", help="The data root; for `compare`, your <domain>/<class>/ folders."),
+        list[Path] | None,
+        Option(
+            metavar="DIR",
+            help="The data root. For `compare`: your <domain>/<class>/ folders, or one --data for "
+            "each domain.",
+        ),
     ] = None,
     scale: Annotated[str, Option(help="cpu (small) or paper (the published protocol).")] = "cpu",
     method: Annotated[Names, Option(help="Run only this method, added if new. Repeatable.")] = None,

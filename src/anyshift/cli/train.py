@@ -23,7 +23,10 @@ def train(
     out: Annotated[Path, Option(metavar="RUN", help="The folder for the model.")],
     method: Annotated[
         str | None,
-        Option(help="See `anyshift list`. [default: auto; erm if you say how to train]"),
+        Option(
+            help="One of `anyshift list`, or your own module:Class. "
+            "[default: auto; erm if you say how to train]"
+        ),
     ] = None,
     budget: Annotated[
         str | None, Option(metavar="TIME", help="A limit for auto, such as 3m. [default: none]")

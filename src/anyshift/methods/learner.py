@@ -1,26 +1,40 @@
 """A method joined with its parts, as `--method l2gp+efdmix` asks."""
 
 import dataclasses
+import inspect
+import sys
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from torch import nn
 
 from anyshift.core.errors import UserError
+from anyshift.core.importing import import_class
 from anyshift.core.settings import validate
 from anyshift.encoders.architectures.base import Classifier
 from anyshift.encoders.backbones.base import Backbone, evaluating
-from anyshift.methods.base import METHODS, Batch, Component, Method, Progress, Source, Task, Update
+from anyshift.methods.base import (
+    METHODS,
+    Batch,
+    Component,
+    Method,
+    Part,
+    Progress,
+    Source,
+    Task,
+    Update,
+)
 from anyshift.methods.erm import ERM
 
 
 def components(name: str) -> list[Any]:
     """Return the method's class and then its parts' classes. Parts alone join ERM."""
-    names = [word.strip().lower() for word in name.split("+")]
-    if len(set(names)) < len(names):
+    words = [word.strip() for word in name.split("+")]
+    found = [_imported(word) if ":" in word else METHODS[word.lower()] for word in words]
+    if len({kind.name for kind in found}) < len(found):
         raise UserError(f"Method '{name}' names a part twice.")
-    found = [METHODS[word] for word in names]
     methods = [kind for kind in found if issubclass(kind, Method)] or [ERM]
     if len(methods) > 1:
         parts = ", ".join(word for word in METHODS if not issubclass(METHODS[word], Method))
@@ -29,6 +43,21 @@ def components(name: str) -> list[Any]:
             f"cannot be combined. Parts that join any method: {parts or 'none'}."
         )
     return [methods[0], *(kind for kind in found if not issubclass(kind, Method))]
+
+
+def _imported(reference: str) -> Any:
+    """Import and register `module:Class`. Without a `name` of its own, it is named as the class."""
+    kind = import_class(reference)
+    if not issubclass(kind, Method | Part):
+        raise UserError(f"{reference} is not a subclass of anyshift.methods.Method or of Part.")
+    if "name" not in vars(kind):
+        kind.name = kind.__name__.lower()
+    first = kind not in METHODS.references
+    METHODS.register_import(kind, reference)
+    if first and kind in METHODS.references:  # results of the file as it was must not be reused
+        with suppress(OSError, TypeError):  # a notebook has no file
+            kind.revision = zlib.crc32(inspect.getsource(sys.modules[kind.__module__]).encode())
+    return kind
 
 
 def component_settings(kind: type[Component], values: Mapping[str, Any]) -> Any:

@@ -80,7 +80,9 @@ def extend_study(
 ) -> tuple[StudySpec, dict[str, list[Any]]]:
     """Return the study with what this command and earlier ones add to it, and those additions."""
     known = {method_name(row.method) for row in spec.rows}
-    asked = {method_name(name): name for name in [*before.get("methods", ()), *selection.methods]}
+    # A stored plan may come from anyone, so it cannot have code imported.
+    earlier = [name for name in before.get("methods", ()) if ":" not in name]
+    asked = {method_name(name): name for name in [*earlier, *selection.methods]}
     methods = [name for spelling, name in asked.items() if spelling not in known]
     rows = [*spec.rows, *(RowSpec(method=name) for name in methods)]
     seeds = sorted({*before.get("seeds", ()), *selection.seeds} - set(spec.seeds))
@@ -148,7 +150,7 @@ def method_name(method: str) -> str:
             "A study cannot use the method auto: it picks its settings from the data and the "
             "machine, so its runs would share no protocol. Name a method, such as erm."
         )
-    return "+".join(kind.name for kind in components(method))
+    return "+".join(map(METHODS.spelling, components(method)))
 
 
 def among(value: Any, chosen: Sequence[Any]) -> bool:

@@ -1,7 +1,7 @@
 """Turning a study file into the plan of its tables, and into the jobs that would fill them."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -38,7 +38,7 @@ def make_plan(
     file: StudyFile,
     changes: Mapping[str, Any],
     selection: Selection,
-    root: Path | None,
+    roots: Sequence[Path],
     folder: Path,
     results: Results,
     stored: StudyPlan | None = None,
@@ -49,10 +49,11 @@ def make_plan(
     try:
         spec, added = grid.extend_study(file.spec, selection, stored.added)
         _check_names(spec, selection)
-        planner = _Planner(spec, changes, selection, root, folder, KeyIndex(results.protocols))
+        planner = _Planner(spec, changes, selection, roots, folder, KeyIndex(results.protocols))
         sections = planner.sections({section.label: section for section in stored.sections})
     except UserError as error:
         raise UserError(f"{file.where}: {error}") from None
+    sections = [_with_imported_rows(section, stored) for section in sections]
     remarks = ([f"{file.scale} scale"] if file.scale else []) + _describe(changes)
     title = file.name + (f" ({', '.join(remarks)})" if remarks else "")
     erm = (row.points()[0][0] for row in spec.rows if grid.method_name(row.method) == "erm")
@@ -62,6 +63,19 @@ def make_plan(
     )
     # Jobs go seed by seed, so that a study that is cut short has whole tables with fewer seeds.
     return plan, sorted(planner.jobs.values(), key=lambda job: job.settings["seed"])
+
+
+def _with_imported_rows(section: SectionPlan, stored: StudyPlan) -> SectionPlan:
+    """Keep the stored rows of `module:Class` methods that this command does not name."""
+    old = next((one for one in stored.sections if one.label == section.label), section)
+    planned = {row.label: row for row in section.rows}
+    left = [row for row in old.rows if ":" in row.method and row.label not in planned]
+    same = all(row == planned[row.label] for row in old.rows if row.label in planned)
+    if same and old.model_dump(exclude={"rows"}) == section.model_dump(exclude={"rows"}):
+        return section.model_copy(update={"rows": section.rows + left})
+    for row in left:
+        log.warning(f"The study has changed. To have it in the tables, add --method {row.method}.")
+    return section
 
 
 def _check_names(spec: StudySpec, selection: Selection) -> None:
@@ -82,7 +96,7 @@ class _Planner:
     spec: StudySpec
     changes: Mapping[str, Any]
     selection: Selection
-    root: Path | None
+    roots: Sequence[Path]
     folder: Path
     keys: KeyIndex
     jobs: dict[str, Job] = field(default_factory=dict)
@@ -92,7 +106,9 @@ class _Planner:
         sections, absent = [], []
         for entry in self.spec.benchmarks:
             rows = grid.resolve_rows(self.spec, entry, self.changes, self.selection)
-            benchmark = BENCHMARKS[entry.name](self.root, entry.options)
+            if len(self.roots) > 1:
+                entry = self.with_all_roots(entry)
+            benchmark = BENCHMARKS[entry.name](next(iter(self.roots), None), entry.options)
             if isinstance(benchmark, Folders):
                 self.check_own_folders(benchmark)
             try:
@@ -110,12 +126,22 @@ class _Planner:
             log.warning(f"Leaving out a benchmark. {missing}")
         return sections
 
+    def with_all_roots(self, entry: BenchmarkSpec) -> BenchmarkSpec:
+        if entry.name != Folders.name or {"folder", "folders"} & entry.options.keys():
+            raise UserError(
+                f"'{entry.title}' is read from one data root, so give --data only once."
+            )
+        folders = [str(root) for root in self.roots]
+        return entry.model_copy(update={"options": entry.options | {"folders": folders}})
+
     def check_own_folders(self, benchmark: Folders) -> None:
-        if self.root is None and "folder" not in benchmark.settings.model_fields_set:
+        if not self.roots and not {"folder", "folders"} & benchmark.settings.model_fields_set:
             raise UserError("Name your folder of <domain>/<class>/ folders with --data.")
-        images = benchmark.root / benchmark.settings.folder.expanduser()
-        if self.folder.resolve().is_relative_to(images.resolve()):
-            raise UserError(f"{self.folder} would be taken for a domain. Put it outside {images}.")
+        for images in benchmark.folders:
+            if self.folder.resolve().is_relative_to(images.resolve()):
+                raise UserError(
+                    f"{self.folder} would be taken for a domain. Put it outside {images}."
+                )
 
     def section(
         self,

@@ -45,7 +45,7 @@ def study(
     name: str | PathLike[str],
     out: str | PathLike[str],
     *,
-    data: str | PathLike[str] | None = None,
+    data: str | PathLike[str] | Iterable[str | PathLike[str]] | None = None,
     scale: str = "cpu",
     methods: Iterable[str] = (),
     rows: Iterable[str] = (),
@@ -74,7 +74,8 @@ def study(
     out : str or path
         The folder for runs, results and tables. Studies in one folder share their common runs.
     data : str or path, optional
-        The data root. For `compare`, it is your folder of `<domain>/<class>/` folders.
+        The data root. For `compare`, it is your folder of `<domain>/<class>/` folders, or a list
+        of your domains' folders.
     scale : {"cpu", "paper"}
         `cpu` is small, and `paper` follows the published protocol.
     methods, rows, benchmarks, sources, seeds, adapters, streams : iterable, optional
@@ -127,16 +128,16 @@ def study(
     selection = Selection(**named, seeds=_listed(seeds), adapters=_listed(adapters), point=point)
     if any(not isinstance(seed, int) or seed < 0 for seed in selection.seeds):
         raise UserError(f"Seeds are whole numbers from 0, not {selection.seeds}.")
-    root = None if data is None else Path(data).expanduser().absolute()
+    roots = [Path(root).expanduser().absolute() for root in _listed(() if data is None else data)]
     results = read_results(folder)
-    plan, jobs = make_plan(file, changes, selection, root, folder, results, stored)
+    plan, jobs = make_plan(file, changes, selection, roots, folder, results, stored)
     if dry_run:
         estimates = list(estimate_jobs(jobs, results, device, threads))
         return StudyResult([estimate_table(plan.title, estimates)], estimates=estimates)
 
     with _folder_lock(folder):
         if (latest := read_plan(folder, key)) != stored:  # another command has added to it since
-            plan, jobs = make_plan(file, changes, selection, root, folder, results, latest)
+            plan, jobs = make_plan(file, changes, selection, roots, folder, results, latest)
         plan.write(folder / PLANS / f"{plan.name}.json")
     left = [job for job in jobs if not job.finished(results)]
     log.info(f"{plan.title}: {len(jobs) - len(left)} of {len(jobs)} runs are finished")
@@ -163,7 +164,8 @@ def _refresh_tables(folder: Path, plan: StudyPlan) -> list[ResultTable]:
 
 def _listed(values: Any) -> list[Any]:
     """List the values, but only as many as it takes to refuse an endless range of seeds."""
-    return [values] if isinstance(values, str | int) else list(islice(values, MAX_RUNS + 1))
+    single = isinstance(values, str | int | PathLike)
+    return [values] if single else list(islice(values, MAX_RUNS + 1))
 
 
 def _work_through(jobs: list[Job], executor: Executor) -> dict[str, str]:

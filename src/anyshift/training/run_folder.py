@@ -186,6 +186,9 @@ class RunFolder:
             old = flatten(parse_settings({"method": new["method"]}).to_dict()) | old
         changes = [f"{key} was {old[key]}" for key in old if new.get(key, old[key]) != old[key]]
 
+        if ":" in new.get("method", "") and stored.get("revisions") != asked["revisions"]:
+            changes.append("the method's file was different")
+
         def differs(key: str) -> bool:
             return stored["data"].get(key) != asked["data"].get(key)
 

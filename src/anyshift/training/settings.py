@@ -26,7 +26,7 @@ Share = Annotated[float, Field(gt=0, lt=1)]
 class TrainSettings(Settings):
     """Everything that decides a run's result, apart from its data. None means "choose for me"."""
 
-    method: str = Field("erm", description="a method, with any parts joined by +")
+    method: str = Field("erm", description="a name or module:Class; + joins parts")
     backbone: str = Field(DEFAULT_BACKBONE, description="a timm or Hugging Face name")
     weights: str = Field(PRETRAINED, description="pretrained, none, or a safetensors file")
     size: int | None = Field(None, ge=16, le=2048, description="pixels; the backbone's own")
@@ -101,7 +101,9 @@ def parse_settings(values: Mapping[str, Any]) -> TrainSettings:
         recipe = recipe_settings(str(values.pop("recipe")), objective)
     kinds = components(str(values.get("method", recipe.get("method", "erm"))))
     names = [kind.name for kind in kinds]
-    method = "+".join(names[1:] if names[0] == "erm" and names[1:] else names)
+    method = "+".join(
+        map(METHODS.spelling, kinds[1:] if names[0] == "erm" and kinds[1:] else kinds)
+    )
     # A recipe may carry settings for methods other than the one in use; the user may not.
     for key in values:
         if key in METHODS and key not in names and key not in TrainSettings.model_fields:

@@ -50,6 +50,23 @@ def test_nothing_is_written_outside_the_folder(tmp_path, suffix, name):
     assert not (tmp_path / "out.txt").exists()
 
 
+@pytest.mark.parametrize("suffix", [".zip", ".tar"])
+def test_a_link_to_a_file_in_the_archive_becomes_a_copy(tmp_path, suffix):
+    (tmp_path / "outside").write_bytes(b"not packed")
+    links = {"cat/a": "../all/a", "cat/b": "../../outside", "cat/c": str(tmp_path / "outside")}
+    if suffix == ".tar":
+        files = {name: (tarfile.SYMTYPE, target) for name, target in links.items()}
+        pack(tmp_path / "a.tar", files | {"all/a": b"x"})
+    else:
+        with zipfile.ZipFile(pack(tmp_path / "a.zip", {"all/a": b"x"}), "a") as archive:
+            for name, target in links.items():
+                (info := zipfile.ZipInfo(name)).external_attr = 0o120777 << 16
+                archive.writestr(info, target)
+    extract_archive(tmp_path / f"a{suffix}", tmp_path / "into")
+    (copy,) = (tmp_path / "into/cat").iterdir()
+    assert (copy.name, copy.read_bytes(), copy.is_symlink()) == ("a", b"x", False)
+
+
 def test_links_are_never_made(tmp_path):
     files = {"up": (tarfile.SYMTYPE, ".."), "up/out.txt": b"x"}
     files["copy.txt"] = (tarfile.LNKTYPE, "up/out.txt")

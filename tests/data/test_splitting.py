@@ -82,6 +82,13 @@ def test_the_sources_own_split_is_kept_and_its_leaks_are_named(caplog):
     assert "1 of its own validation images repeat" in caplog.text
 
 
+@pytest.mark.parametrize(("groups", "held"), [("abcdaef", {"e", "f"}), ("abcdabf", set())])
+def test_leaked_validation_images_can_join_the_training_images(groups, held):
+    images = labelled([0] * 7, split=["train"] * 4 + ["val"] * 3, group=[*groups])
+    train, validation = split_validation(images, 0, seed=0, mend_leaks=True)
+    assert set(validation.columns["group"]) == held and len(train) == 7 - len(held)
+
+
 def test_real_digits_are_not_taken_for_copies(real_data):
     digits = load_images(real_data / "digits", Decoding(size=32))
     assert len(set(find_duplicates(digits))) == 5007

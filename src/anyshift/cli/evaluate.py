@@ -92,6 +92,8 @@ def _print(result: "Evaluation", run: Path) -> None:
         print_class_report(t.by_class.to_dict())
         echo()
     columns = {"accuracy": "accuracy"}
+    if any(target.unseen_accuracy is not None for target in targets):
+        columns["on unseen images"] = "unseen_accuracy"
     if any(target.unknown_classes for target in targets):
         columns["on known classes"] = "known_class_accuracy"
     columns["balanced"] = "balanced_accuracy"

@@ -2,7 +2,9 @@
 
 import logging
 import lzma
+import os
 import re
+import shutil
 import stat
 import tarfile
 import zipfile
@@ -18,6 +20,7 @@ log = logging.getLogger(__name__)
 
 MAX_ENTRIES = 5_000_000
 MAX_DEPTH = 64  # folders above an entry
+MAX_LINK = 4096  # bytes in the path that a link holds
 MAX_RATIO = 200  # unpacked bytes for each byte of the archive, beyond the allowance
 ALLOWANCE = 2**30
 
@@ -39,7 +42,7 @@ def check_expansion(archive: Path, unpacked: int, entries: int) -> None:
 
 
 def extract_archive(archive: str | Path, destination: str | Path) -> None:
-    """Unpack a zip or tar archive. Its symbolic links and special files are skipped."""
+    """Unpack a zip or tar archive. A link to a file in it becomes a copy; others are skipped."""
     archive, destination = Path(archive), Path(destination)
     try:
         destination.mkdir(parents=True, exist_ok=True)
@@ -66,17 +69,21 @@ def _extract_zip(archive: Path, file: IO[bytes], root: Path) -> Iterator[str]:
     """Check every entry, and then unpack them, yielding each one's name."""
     with zipfile.ZipFile(file) as packed:
         infos = packed.infolist()
-        check_expansion(archive, sum(info.file_size for info in infos), len(infos))
+        unpacked = sum(info.file_size for info in infos)
+        check_expansion(archive, unpacked, len(infos))
         for info in infos:
             name = _zip_name(info)
             info.filename = _safe_name(archive, name, root) + "/" * name.endswith(("/", "\\"))
             if info.flag_bits & 1:
                 raise UserError(f"{archive}: needs a password. Unpack it yourself.")
+        links = {}
         for info in infos:
             if stat.S_ISLNK(info.external_attr >> 16):
-                log.warning(f"Skipped {archive}/{info.filename}: a link.")
+                with packed.open(info) as link:
+                    links[info.filename] = link.read(MAX_LINK).decode(errors="replace")
             else:
                 yield packed.extract(info, root)
+        _copy_links(archive, root, links, unpacked)
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -93,7 +100,7 @@ def _extract_tar(archive: Path, file: IO[bytes], root: Path) -> Iterator[str]:
     """Check and unpack one entry after another, yielding each one's name."""
     with tarfile.open(fileobj=file) as packed:
         packed.extraction_filter = getattr(tarfile, "data_filter", None)  # since Python 3.11.4
-        unpacked = 0
+        unpacked, links = 0, {}
         for count, info in enumerate(packed, 1):
             info.name, ordinary = _safe_name(archive, info.name, root), info.isfile()
             if info.islnk():
@@ -107,12 +114,29 @@ def _extract_tar(archive: Path, file: IO[bytes], root: Path) -> Iterator[str]:
             if ordinary or info.isdir():
                 packed.extract(info, root, set_attrs=False)
                 yield info.name
+            elif info.issym():
+                links[info.name] = info.linkname
             else:
-                log.warning(f"Skipped {archive}/{info.name}: a link or a special file.")
+                log.warning(f"Skipped {archive}/{info.name}: a broken link or a special file.")
         # `tarfile` takes a cut between two members for the end; a real end is a block of zeros.
         packed.fileobj.seek(packed.offset)
         if packed.fileobj.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
             raise EOFError
+        _copy_links(archive, root, links, unpacked)
+
+
+def _copy_links(archive: Path, root: Path, links: dict[str, str], unpacked: int) -> None:
+    """Put a copy in the place of each symbolic link that leads to one of the archive's files."""
+    for name, target in links.items():
+        copy = root / name
+        original = Path(os.path.normpath(copy.parent / target))
+        if original.is_relative_to(root) and os.path.isfile(original) and not copy.exists():  # noqa: PTH113
+            unpacked += original.stat().st_size
+            check_expansion(archive, unpacked, len(links))
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, copy)
+        else:
+            log.warning(f"Skipped {archive}/{name}: a link that leads to no file in the archive.")
 
 
 def _safe_name(archive: Path, name: str, root: Path) -> str:

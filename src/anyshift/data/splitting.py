@@ -15,28 +15,35 @@ log = logging.getLogger(__name__)
 
 
 def split_validation(
-    images: ImageSet, fraction: float, seed: int, *, infer_groups: bool = True
+    images: ImageSet,
+    fraction: float,
+    seed: int,
+    *,
+    infer_groups: bool = True,
+    mend_leaks: bool = False,
 ) -> tuple[ImageSet, ImageSet]:
     """Return the training and the validation images, both with all of `images.classes`.
 
     The source's own validation rows are used if it has any. Otherwise about `fraction` of each
     class is drawn, keeping related images on one side, and every class in training. Without
-    `infer_groups`, only duplicates and the rows of one `group` count as related.
+    `infer_groups`, only duplicates and the rows of one `group` count as related. With
+    `mend_leaks`, the source's validation rows that are related to its training rows join those.
     """
     if not 0 <= fraction < 1:
         raise UserError(f"The validation fraction must be at least 0 and below 1, not {fraction}.")
     splits = images.columns.get("split", np.full(len(images), ""))
     if (splits == "test").any():
         rest = images.subset(splits != "test")
-        return split_validation(rest, fraction, seed, infer_groups=infer_groups)
+        return split_validation(
+            rest, fraction, seed, infer_groups=infer_groups, mend_leaks=mend_leaks
+        )
     held = splits == "val"
     if held.any() or (fraction and len(images)):
         # With two groups, validation would take one, and leave a single group for the folds.
         units, relations = _units(images, 3, infer_groups)
         _report_groups(images, relations)
-        if held.any():
-            _warn_of_leaks(images, units, held)
-        else:
+        held = _check_leaks(images, units, held, mend_leaks)
+        if fraction and not held.any():
             rng = np.random.default_rng(derive_seed(seed, "validation"))
             held = _draw(images.labels + 1, units, fraction, rng)
     _warn_of_small_classes(images, held, expect_validation=bool(fraction))
@@ -136,13 +143,23 @@ def _draw(
     return chosen[units]
 
 
-def _warn_of_leaks(images: ImageSet, units: np.ndarray, held: np.ndarray) -> None:
-    if len(leaked := np.flatnonzero(held & np.isin(units, units[~held]))):
-        log.warning(
-            f"{images.name}: {len(leaked)} of its own validation images repeat a training image "
-            f"or share its group, so validation will flatter the model: "
-            f"{format_list((images.paths[index] for index in leaked.tolist()), 3)}."
-        )
+def _check_leaks(images: ImageSet, units: np.ndarray, held: np.ndarray, mend: bool) -> np.ndarray:
+    """Name the held-out images that are related to training images, and return those to keep."""
+    leaked = held & np.isin(units, units[~held])
+    if not leaked.any():
+        return held
+    if not mend:
+        kept, result = held, "validation will flatter the model"
+    elif 2 * leaked.sum() > held.sum():  # the rest would be too few to score a model
+        kept, result = np.zeros_like(held), "its validation split counts as training images"
+    else:
+        kept, result = held & ~leaked, "they count as training images"
+    log.warning(
+        f"{images.name}: {leaked.sum()} of its own validation images repeat a training image or "
+        f"share its group, so {result}: "
+        f"{format_list((images.paths[index] for index in np.flatnonzero(leaked).tolist()), 3)}."
+    )
+    return kept
 
 
 def _warn_of_small_classes(images: ImageSet, held: np.ndarray, expect_validation: bool) -> None:

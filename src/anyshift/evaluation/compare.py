@@ -1,5 +1,6 @@
 """Setting models or sites side by side on the same labelled images."""
 
+import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -20,6 +21,8 @@ from anyshift.evaluation.evaluate import read_target
 from anyshift.evaluation.metrics import true_labels
 from anyshift.model.model import Model, Run, open_model
 from anyshift.model.predictor import open_predictor
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -98,7 +101,8 @@ def compare(
     Returns
     -------
     Comparison
-        Each model's accuracy on all images, each class and each domain, paired with the first's.
+        Each model's accuracy overall, by class and by domain, paired with the first's. Images
+        that a model learnt from are left out, unless no others remain.
 
     Examples
     --------
@@ -119,8 +123,9 @@ def compare(
             f"{sets[0].name}: the models read different frames from it, so they cannot be paired. "
             "Give single images."
         )
+    sets = _unseen(sets, models)
     truths = [true_labels(x, model.classes) for x, model in zip(sets, models, strict=True)]
-    right, abstained = np.empty((len(models), len(shared)), bool), []
+    right, abstained = np.empty((len(models), len(sets[0])), bool), []
     for at, (model, images) in enumerate(zip(models, sets, strict=True)):
         answers = open_predictor(model, device=device).predict(images, None, batch_size)
         right[at] = answers.labels.numpy() == truths[at]
@@ -130,6 +135,17 @@ def compare(
     return Comparison(
         list(names), _paired(right), classes, _domains(right, sets[0]), balanced, abstained
     )
+
+
+def _unseen(sets: list[ImageSet], models: Sequence[Model]) -> list[ImageSet]:
+    """Leave out the images that any of the models learnt from, unless no others remain."""
+    learnt = np.any([x.learnt.relates_to(own) for x, own in zip(models, sets, strict=True)], 0)
+    if learnt.all() or not learnt.any():
+        return sets
+    log.info(
+        f"{sets[0].name}: comparing on the {(~learnt).sum()} images that no model learnt from."
+    )
+    return [images.subset(~learnt) for images in sets]
 
 
 def _contenders(runs: Sequence[Run], sites: Sequence[str]) -> list[tuple[str, Model]]:

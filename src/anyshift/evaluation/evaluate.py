@@ -156,7 +156,8 @@ def evaluate(
         adapter, scores = predictor.adapter, []
         for images, answers in answered:  # each stream is fed only when its answers are asked for
             given = answers.labels.numpy(), answers.withheld.numpy()
-            found = score(images, model.classes, *given, related_units(images))
+            learnt = model.learnt.relates_to(images)
+            found = score(images, model.classes, *given, related_units(images), learnt)
             scores.append(replace(found, decision=adapter.decision()))
         surveyed = survey and type(adapter).survey is not Adapter.survey
         return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed, model.site)
@@ -184,7 +185,7 @@ def read_target(
     if learnt := int(model.learnt.relates_to(images).sum()):
         log.warning(
             f"{images.name}: the model learnt from {learnt} of these {len(images)} images, or from "
-            "others of their clip, patient or lot, so the score flatters it."
+            "others of their clip, patient or lot. Only the rest show how it does on new images."
         )
     return rename_classes(images, names)
 

@@ -65,6 +65,8 @@ class TargetScore:
     decision: str = ""  # the adapter's, at the end of the stream
     abstained: int = 0  # images that the rule leaves to a person; `accuracy` scores their guess
     answered_accuracy: float | None = None  # on the other images, if there are both kinds
+    learnt: int = 0  # images that the model learnt from, or that share a group with one
+    unseen_accuracy: float | None = None  # on the other images, if there are both kinds
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -166,11 +168,16 @@ def score(
     predicted: np.ndarray,
     withheld: np.ndarray | None = None,
     related: np.ndarray | None = None,
+    learnt: np.ndarray | None = None,
 ) -> TargetScore:
-    """Score `predicted`, which indexes the model's `classes`. `related` numbers the groups."""
+    """Score `predicted`, which indexes the model's `classes`.
+
+    `related` numbers the groups, and `learnt` marks the images that the model learnt from.
+    """
     labels = true_labels(images, classes)
     known, right = labels >= 0, predicted == labels
     answered = right if withheld is None else right[~withheld]
+    unseen = right if learnt is None else right[~learnt]
     recall = {classes[int(label)]: v for label, v in _means(right[known], labels[known]).items()}
     by = {
         column: _means(right, x)
@@ -192,6 +199,8 @@ def score(
         worst_group_accuracy=min(groups.values()) if groups else None,
         unknown_classes=dict(unknown),
         skipped=[{"path": entry.path, "cause": entry.cause} for entry in images.skipped],
+        learnt=len(right) - len(unseen),
+        unseen_accuracy=float(unseen.mean()) if 0 < len(unseen) < len(right) else None,
         abstained=len(right) - len(answered),
         answered_accuracy=float(answered.mean()) if 0 < len(answered) < len(right) else None,
     )

@@ -47,6 +47,8 @@ class TrainingData:
         self.paths = source_paths(data)
         self._parts, self.sample = list(read_sources(data, None)), sample
         self.infer_groups = True  # False only to find the split of a run that did not
+        # A study hands over a decoded set, whose split is a published one or is already made.
+        self.mend_leaks = not isinstance(data, ImageSet)
         self.available = 0  # with a sample, the training images that it was chosen from
         if sample:
             self._parts, self.available = preselect(self._parts, decoding, *sample, by_class=True)
@@ -67,7 +69,9 @@ class TrainingData:
         if key not in self._splits:
             images = self.images(key[0])
             numbered = images.replace(columns={**images.columns, _INPUT: images.positions})
-            self._splits[key] = split_validation(numbered, *key[1:], infer_groups=self.infer_groups)
+            self._splits[key] = split_validation(
+                numbered, *key[1:], infer_groups=self.infer_groups, mend_leaks=self.mend_leaks
+            )
         training, validation = (
             self._at(size, part.subset(balanced_rows(part, settings.get(limit), key[2])))
             for part, limit in zip(self._splits[key], ("limit", "validation_limit"), strict=True)
@@ -86,6 +90,7 @@ class TrainingData:
             "validation_fingerprint": split.validation.fingerprint,
             "skipped": len(images.skipped),
             "infer_groups": self.infer_groups,
+            "mend_leaks": self.mend_leaks,
         } | {key: value for key in ("split_size", "sample") if (value := getattr(self, key))}
 
     @classmethod
@@ -99,6 +104,7 @@ class TrainingData:
     def split_like(self, record: Mapping[str, Any]) -> "TrainingData":
         """Keep related images together as the run did whose data `record` describes."""
         self.infer_groups = record.get("infer_groups", True)
+        self.mend_leaks = record.get("mend_leaks", False)
         return self
 
     def _at(self, size: int, part: ImageSet) -> ImageSet:

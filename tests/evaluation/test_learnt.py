@@ -1,0 +1,31 @@
+"""Images that a model learnt from do not flatter its score."""
+
+import shutil
+
+import numpy as np
+
+import anyshift
+from anyshift.data import concatenate, load_images
+from anyshift.testing import stripes
+from anyshift.training.source import training_split
+from tests.tiny import QUICK, write_folders
+
+
+def test_evaluate_and_compare_set_learnt_images_apart(stripes_run, stripes_folder):
+    model = anyshift.load(stripes_run)
+    learnt = training_split(model).training
+    new = load_images(stripes(12, seed=5), model.decoding)
+    new = new.replace(labels=np.roll(new.labels, 1))  # so that the two kinds score differently
+    mixed, alone = anyshift.evaluate(model, concatenate([learnt, new]), new).targets
+    assert (mixed.learnt, alone.learnt, alone.unseen_accuracy) == (len(learnt), 0, None)
+    assert mixed.unseen_accuracy == alone.accuracy < mixed.accuracy
+    paired = anyshift.compare(model, model, data=[learnt, new]).overall
+    assert (paired.images, paired.accuracy[0]) == (12, alone.accuracy)
+
+
+def test_a_copy_of_a_training_image_is_not_validated_on(stripes_folder, tmp_path):
+    shutil.copytree(stripes_folder, tmp_path / "data/train")
+    write_folders(stripes(6, seed=5), tmp_path / "data/val")
+    shutil.copy(next(stripes_folder.glob("grid/*")), tmp_path / "data/val/grid/copy.png")
+    model = anyshift.train(tmp_path / "data", tmp_path / "run", settings=QUICK, epochs=1)
+    assert model.info["data"]["validation_images"] == len(training_split(model).validation) == 6

@@ -43,6 +43,7 @@ def test_an_unclear_map_is_refused(given, cause):
         ("m.txt", "a=b\nnew=old\nc=d", "line 2: cannot tell which"),
         ("m.csv", "a,b\nc,d,e", "line 2: write one pair"),
         ("m.csv", "old,new\na,\n", "line 2: write one pair"),
+        ("m.csv", "old,new\na,b\nc,#N/A", "line 3: write one pair"),
         ("m.csv", "old,new\n", "no pairs"),
         ("m.json", '{"a": ["b", "c"]}', "one object"),
     ],
@@ -51,6 +52,11 @@ def test_a_file_that_leaves_the_direction_or_a_name_open_is_refused(tmp_path, na
     (tmp_path / name).write_text(text)
     with pytest.raises(UserError, match=cause):
         read_class_map(tmp_path / name)
+
+
+def test_numbers_in_a_map_are_read_as_in_a_label_file(tmp_path):
+    (tmp_path / "m.csv").write_text("old;new\ncat;1,0\ndog;2E+00")
+    assert read_class_map(tmp_path / "m.csv") == {"cat": "1", "dog": "2"}
 
 
 def test_classes_are_merged_and_swapped_and_a_typo_is_named(caplog):

@@ -30,7 +30,7 @@ def split_values(values: list[str], where: str) -> list[str]:
 
 def label_values(values: list[str], where: str) -> list[str]:
     """Clean a `label` column, and make its marks of a missing value empty."""
-    labels = _plain_values(values)
+    labels = plain_values(values)
     numbers = set(labels) - {"", "-1"}
     if numbers - {"1"} and all(map(str.isdecimal, numbers)):  # -1 and 1 alone are two classes
         labels = ["" if label == "-1" else label for label in labels]
@@ -49,13 +49,13 @@ def label_values(values: list[str], where: str) -> list[str]:
 
 def group_values(values: list[str]) -> list[str]:
     """Clean a `group` or `domain` column. `P7` and `p7` are one value, spelled as at first."""
-    values = _plain_values(values)
+    values = plain_values(values)
     keys = {value: folded(unicodedata.normalize("NFKC", value)) for value in dict.fromkeys(values)}
     first = {key: value for value, key in reversed(keys.items())}
     return [first[keys[value]] for value in values]
 
 
-def _plain_values(values: list[str]) -> list[str]:
+def plain_values(values: list[str]) -> list[str]:
     """Write a column of whole numbers plainly, and make its NaN empty."""
     values = ["" if _SPREADSHEET_ERROR.fullmatch(value) else value for value in values]
     numbers = {

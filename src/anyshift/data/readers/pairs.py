@@ -7,6 +7,7 @@ from pathlib import Path
 
 from anyshift.core.errors import UserError
 from anyshift.core.files import read_json, read_text
+from anyshift.data.readers.cells import plain_values
 from anyshift.data.readers.columns import column_key
 from anyshift.data.readers.grids import (
     HEADER_WITHIN,
@@ -37,7 +38,11 @@ def read_pairs(path: Path) -> list[tuple[str, str]]:
             raise UserError(f'{path}: a class map in JSON is one object, as in {{"OLD": "NEW"}}.')
         return [(old, cell_text(new)) for old, new in content.items()]
     if suffix(path.name) in WORKBOOK_SUFFIXES:
-        return _pairs(next(filter(None, read_sheets(path).values()), []), path)
+        sheets = [rows for rows in read_sheets(path).values() if rows]
+        with_header = [rows for rows in sheets if any(_columns(cells) for _, cells in rows)]
+        if len(sheets := with_header or sheets) > 1:
+            raise UserError(f"{path}: has several sheets. Head only the map's 'old' and 'new'.")
+        return _pairs(sheets[0] if sheets else [], path)
     lines = enumerate(map(tidy, read_text(path).split("\n")), 1)
     kept = [(number, line) for number, line in lines if not re.match(r"# |```|sep=.?$", line)]
     # A header fixes the delimiter. Otherwise each line has the first one that splits it in two.
@@ -83,14 +88,14 @@ def _pairs(rows: list[Row], path: Path) -> list[tuple[str, str]]:
             )
         if above or at > HEADER_WITHIN:
             break
-    pairs = []
-    for line, cells in rows:
-        if not max(places) < len(cells) <= len(header) or not all(cells[at] for at in places):
+    old, new = (plain_values([unescape("".join(x[at : at + 1])) for _, x in rows]) for at in places)
+    pairs = list(zip(old, new, strict=True))
+    for (line, cells), pair in zip(rows, pairs, strict=True):
+        if len(cells) > len(header) or not all(pair):
             raise UserError(
                 f"{path}, line {line}: write one pair a line, as OLD=NEW, or head two columns "
                 "'old' and 'new'."
             )
-        pairs.append((unescape(cells[places[0]]), unescape(cells[places[1]])))
     if not pairs:
         raise UserError(f"{path}: holds no pairs. Write one a line, as OLD=NEW.")
     return pairs

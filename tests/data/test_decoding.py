@@ -91,7 +91,8 @@ def test_junk_under_transparency_does_not_bleed_in_when_resized():
 )
 def test_deep_pixels_keep_their_contrast(suffix, dtype, low, high, channels):
     values = (low + RAMP * (high - low)).astype(dtype)[..., None].repeat(channels, axis=2)
-    assert distance(decode(cv2.imencode(suffix, values)[1].tobytes(), SMALL), RAMP_8) < 0.5
+    plain = [cv2.IMWRITE_TIFF_COMPRESSION, 1] * (suffix == ".tif")  # older defaults lose floats
+    assert distance(decode(cv2.imencode(suffix, values, plain)[1].tobytes(), SMALL), RAMP_8) < 0.5
 
 
 def test_deep_colour_keeps_its_channel_order():

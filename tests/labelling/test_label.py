@@ -1,5 +1,6 @@
 # ruff: noqa: F811
 import io
+import shlex
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,6 +17,8 @@ from anyshift import UserError
 from anyshift.data import duplicates
 from anyshift.field.sheet import Sheet
 from anyshift.labelling.app import Goal, create_app
+from anyshift.labelling.keys import assign_keys
+from anyshift.labelling.next_command import next_command
 from anyshift.labelling.session import Answer, Session
 from tests.sites import fill, read_rows, site, tint_run, truth  # noqa: F401
 
@@ -211,3 +214,40 @@ def test_another_site_can_neither_read_nor_post(headers, tint_run, site, tmp_pat
     )
     assert client.post("/answer", content=f'{{"id": {image}, "label": "c0"}}').status_code == 403
     assert not any(row["label"] for row in read_rows(tmp_path / "labels.csv"))
+
+
+@pytest.mark.parametrize("own_file", [False, True])
+def test_the_next_command_runs_round_after_round_with_the_flags(
+    own_file, command, tint_run, site, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    lines = (f"{path},x.png,lot {path.name}\n" for path in site.iterdir())
+    Path("field.csv").write_text("shot,path,batch\n" + "".join(lines))
+    if own_file:
+        Path("l.csv").write_text("shot,path,batch,verdict\n")
+    flags = {"path_column": "shot", "group_column": "batch"}
+    field, run = anyshift.Manifest("field.csv", **flags), tint_run
+    for out, total in (("updated", 5), ("updated-2", 10)):
+        sheet = Sheet(anyshift.Manifest("l.csv", label_column="verdict", **flags))
+        session = Session(anyshift.load(run), [field], sheet, {"old c0": "c0"}, 0, "cpu", False)
+        (goal := Goal(session, 5, random=False)).top_up()
+        session.answer([Answer(id=x["id"], label=truth(x["name"])) for x in session.rows()])
+        Path("l.csv").write_text(Path("l.csv").read_text().replace(",c0,", ",old c0,"))
+        words = shlex.split(next_command(run, [field], session, None, random=False))
+        assert (goal.labels, words[-1], command(*words[1:])[0]) == (total, out, 0)
+        model, run = anyshift.load(out), out
+        assert (model.classes, model.info["updates"][-1]["labelled"]) == (("c0", "c1", "c2"), total)
+
+
+def test_a_class_named_like_a_key_has_it_and_moves_no_other_class():
+    keys = assign_keys(["good", "bad", "ugly"], {})
+    assert keys == {"good": "1", "bad": "2", "ugly": "3"}
+    keys = assign_keys([*keys, "12", "A"], keys)
+    assert keys == {"good": "4", "bad": "2", "ugly": "3", "12": "12", "A": "a"}
+
+
+def test_a_picture_that_is_replaced_during_a_sitting_is_not_shown(tint_run, site, tmp_path):
+    client = opened(tint_run, field := shutil.copytree(site, tmp_path / "f"), tmp_path / "l.csv", 1)
+    (row,) = client.post("/state", json={}).json()["rows"]
+    Image.new("RGB", (32, 32)).save(field / row["name"])
+    assert "has taken its name" in client.get(f"/picture/{row['id']}").json()["detail"]

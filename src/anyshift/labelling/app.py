@@ -19,7 +19,7 @@ from anyshift.labelling.session import Answer, Session
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
 READ_AHEAD = 3  # the next round is chosen once at most this many images are open
-_FILES = {"": "page.html", "page.css": "page.css", "page.js": "page.js"}
+_FILES = ("page.html", "page.css", "page.js", "answers.js", "dom.js", "viewer.js")
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
@@ -127,10 +127,10 @@ def create_app(session: Session, goal: Goal, next_command: Callable[[], str]) ->
 
     @app.get("/{name:path}")
     def page(name: str) -> Response:
-        if name not in _FILES:
+        if (name := name or _FILES[0]) not in _FILES:
             raise HTTPException(404)
-        content = files(__package__).joinpath(_FILES[name]).read_bytes()
-        return Response(content, media_type=_TYPES[_FILES[name].partition(".")[2]])
+        content = files(__package__).joinpath(name).read_bytes()
+        return Response(content, media_type=_TYPES[name.partition(".")[2]])
 
     return app
 

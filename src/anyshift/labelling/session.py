@@ -41,7 +41,7 @@ class Answer(BaseModel):
     id: int
     label: str = ""
     skipped: bool = False
-    mark: tuple[int, int, int, int] | None = None  # if it is not given, the row keeps its own
+    mark: tuple[float, float, float, float] | None = None  # unless it is given, the row's stays
     was: str | None = None  # the label that the person saw; any other is not overwritten
 
 
@@ -126,7 +126,8 @@ class Session:
             names = {x: x and self._class_name(x, classes) for x in {x.label for x in answers}}
             for answer in answers:
                 label, (item, rows, current, *_) = names[answer.label], listed[answer.id]
-                if answer.was is not None and current not in (answer.was, label):
+                seen = current if answer.was is None else self._spelled(answer.was, [current])
+                if current not in (answer.was, seen, label):
                     refused.append(answer.id)
                     continue
                 given = {"label": label, SKIPPED: "yes" * (answer.skipped and not label)}
@@ -307,15 +308,14 @@ def _box(cells: Sequence[str]) -> Sequence[float] | None:
     return None
 
 
-def _mark_cells(mark: Sequence[int] | None, size: tuple[int, int]) -> dict[str, str]:
+def _mark_cells(mark: Sequence[float] | None, size: tuple[int, int]) -> dict[str, str]:
     if mark is None:
         return dict.fromkeys(SIDES, "")
-    left, top, right, bottom = mark
-    if not (0 <= left <= right <= size[0] and 0 <= top <= bottom <= size[1]):
-        raise UserError(f"The mark {mark} is no box inside the {size[0]} x {size[1]} picture.")
-    if max(mark) < 2:  # the readers take these for a placeholder, or for fractions
-        mark = (1, 1, 1, 1)
-    return dict(zip(SIDES, map(str, mark), strict=True))
+    # The readers take a mark in the very first pixel for a placeholder, or for fractions.
+    left, top, right, bottom = box = np.clip(mark, int(max(mark) < 2), [*size, *size])
+    if not (left <= right and top <= bottom):
+        raise UserError(f"The mark {mark} ends before it starts.")
+    return {side: f"{value:.10g}" for side, value in zip(SIDES, box, strict=True)}
 
 
 def _short(item: Item) -> str:

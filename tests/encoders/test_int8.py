@@ -60,14 +60,17 @@ def test_a_model_keeps_its_precision(tiny_siglip, tmp_path, method):
     assert anyshift.evaluate(model, stripes(24, seed=1)).accuracy > 0.6
 
 
-def test_it_is_exported_in_float32(tiny_siglip, tmp_path):
-    onnx = pytest.importorskip("onnx")
+def test_it_is_exported_with_its_own_arithmetic(tiny_siglip, tmp_path):
+    graph = pytest.importorskip("anyshift.exporting.graph")
     settings = {"method": "probe", "backbone": tiny_siglip, "precision": "int8"}
-    model = anyshift.train(stripes(24), tmp_path / "run", settings=settings)
-    anyshift.export(model, tmp_path / "model.onnx")
-    kinds = {weight.data_type for weight in onnx.load(tmp_path / "model.onnx").graph.initializer}
-    assert onnx.TensorProto.FLOAT in kinds and onnx.TensorProto.INT8 not in kinds
-    assert model.classifier.backbone.spec.int8
+    model = anyshift.train(images := stripes(24), tmp_path / "run", settings=settings)
+    result = anyshift.export(model, tmp_path / "model.onnx")
+    assert result.int8 and b"MatMulInteger" in result.path.read_bytes()
+    file, pixels = graph.Runtime(result.path), images.pixels(slice(None))
+    found, expected = file.probabilities(pixels), model.predict_proba(images)
+    rounded_weights_alone = graph.Pipeline(model).probabilities(pixels)
+    assert abs(found - expected).mean() < 0.5 * abs(rounded_weights_alone - expected).mean()
+    assert file.probabilities(pixels[:1]) == pytest.approx(found[:1], abs=1e-4)
 
 
 def test_rounded_weights_in_float32_come_nearer_to_int8_than_the_exact_ones(tiny_siglip):

@@ -76,7 +76,8 @@ def export(
     out, overwrite
         The `.onnx` file to write, and whether it may replace anything but an earlier export.
     int8
-        Whether to use 8-bit weights and arithmetic. This needs `data`.
+        Whether to use 8-bit weights and arithmetic. This needs `data`. A model that runs in int8
+        itself, as the default does, is always written with that same arithmetic.
     data
         Any source of images, on which the file is also compared with the model.
     map
@@ -112,21 +113,24 @@ def export(
             "The model's guarantee was proven in float32, and would not hold in int8. Leave out "
             "--int8, or export a site without a guarantee."
         )
+    encoders = model.classifier.frozen_encoders()
+    runs_in_int8 = any(x.spec.int8 for x in encoders) and not model.active_site.float32
     images = None if data is None else rename_classes(_read(data, model), read_class_map(map))
     pipeline, properties = graph.Pipeline(model, novelty), graph.metadata(model)
     with atomic(path) as temporary:
         temporary.touch()  # a folder that cannot be written fails before the work
         log.info(f"Exporting {model.classifier.backbone.spec.name} at {pipeline.size} px")
-        graph.save(graph.trace(pipeline), properties, temporary)
+        graph.save(traced := graph.trace(pipeline), properties, temporary)
         difference = _check(pipeline.probabilities, graph.Runtime(temporary).probabilities, model)
         figures: dict[str, Any] = {}
+        if runs_in_int8:
+            graph.save(quantising.with_int8_products(traced), properties, temporary)
+        elif int8 and images is not None:
+            graph.save(quantising.quantised(temporary, pipeline, images), properties, temporary)
         if images is not None:
-            if int8:
-                graph.save(quantising.quantised(temporary, pipeline, images), properties, temporary)
-            file = graph.Runtime(temporary)
-            figures = _compare(file.probabilities, images, model)
+            figures = _compare(graph.Runtime(temporary).probabilities, images, model)
         size = temporary.stat().st_size
-    result = Export(Path(out).expanduser(), size, int8, difference, **figures)
+    result = Export(Path(out).expanduser(), size, int8 or runs_in_int8, difference, **figures)
     _warn(result)
     return result
 

@@ -2,22 +2,36 @@
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper, numpy_helper
 from onnxruntime import quantization
+from scipy.linalg import hadamard
 from torch import nn
 
 from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order, subsample
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.embed import even_batches
+from anyshift.encoders.int8 import BLOCK, WEIGHT_RANGE
 from anyshift.exporting.graph import INPUT, quiet
 
 RANGE_IMAGES, BATCH_SIZE = 128, 8
 # Seven-bit weights, because x86 processors without VNNI overflow on eight and would answer
 # differently from the machine on which the accuracy was measured.
 _WEIGHTS = {"weight_type": quantization.QuantType.QInt8, "per_channel": True, "reduce_range": True}
+
+_ROTATION = (hadamard(BLOCK) / BLOCK**0.5).astype(np.float32)
+_CONSTANTS: dict[str, Any] = {
+    "rotation": _ROTATION,
+    "blocks": np.array([-1, BLOCK], np.int64),
+    "last": np.array([-1], np.int64),
+    "tiny": np.float32(1e-30),
+    "unit": np.float32(1 / 127),
+    "zero": np.uint8(128),
+}
 
 
 class _Sample(quantization.CalibrationDataReader):
@@ -63,3 +77,69 @@ def quantised(source: Path, network: nn.Module, images: ImageSet) -> onnx.ModelP
             )
             graph = onnx.load(target)
     return graph
+
+
+def with_int8_products(graph: onnx.ModelProto) -> onnx.ModelProto:
+    """Give a graph with rounded weights the arithmetic of `encoders.int8`, in standard operators.
+
+    As there, each token has its own scale, so an image's answer does not depend on its batch.
+    """
+    body = graph.graph
+    tensors, nodes = {x.name: x for x in body.initializer}, []
+    tensors |= {f"int8/{k}": numpy_helper.from_array(x, f"int8/{k}") for k, x in _CONSTANTS.items()}
+    for node in body.node:
+        weight = tensors.get(node.input[1]) if node.op_type == "MatMul" else None
+        if weight is None or not (parts := _whole_weights(numpy_helper.to_array(weight))):
+            nodes.append(node)
+            continue
+        for name, array in parts.items():
+            name = f"{node.output[0]}/{name}"
+            tensors[name] = numpy_helper.from_array(array, name)
+        nodes += _int8_product(node.input[0], node.output[0])
+    replaced = {x.input[1] for x in body.node if x.op_type == "MatMul"}
+    replaced -= {name for node in nodes for name in node.input}
+    kept = [tensor for name, tensor in tensors.items() if name not in replaced]
+    body = helper.make_graph(nodes, body.name, body.input, body.output, kept)
+    versions = {"opset_imports": graph.opset_import, "ir_version": graph.ir_version}
+    return helper.make_model(body, functions=graph.functions, **versions)
+
+
+def _whole_weights(weight: np.ndarray) -> dict[str, np.ndarray] | None:
+    """Return the whole numbers and the scales that `(inputs, outputs)` weights were rounded to."""
+    if weight.ndim != 2 or len(weight) % BLOCK:
+        return None
+    rotated = (_ROTATION @ weight.reshape(-1, BLOCK, weight.shape[1])).reshape(weight.shape)
+    scales = np.abs(rotated).max(0).clip(1e-30) / WEIGHT_RANGE
+    whole = (rotated / scales).round()
+    if not np.allclose(whole, rotated / scales, rtol=0, atol=0.01):
+        return None  # the layer runs in float32 in the model too
+    return {"weight": whole.astype(np.int8), "scales": scales / 127}
+
+
+def _int8_product(x: str, y: str) -> list[onnx.NodeProto]:
+    """Return the nodes that compute `y` from `x`, as `Int8Linear` does before it adds the bias."""
+    steps = {
+        "shape": ("Shape", "x"),
+        "in_blocks": ("Reshape", "x", "blocks"),
+        "rotated": ("MatMul", "in_blocks", "rotation"),
+        "tokens": ("Reshape", "rotated", "shape"),
+        "sizes": ("Abs", "tokens"),
+        "largest": ("ReduceMax", "sizes", "last"),
+        "range": ("Max", "largest", "tiny"),
+        "scaled": ("Div", "tokens", "range"),
+        "bytes": ("QuantizeLinear", "scaled", "unit", "zero"),
+        "whole": ("MatMulInteger", "bytes", "weight", "zero"),
+        "floats": ("Cast", "whole"),
+        "unscaled": ("Mul", "floats", "scales"),
+        "y": ("Mul", "unscaled", "range"),
+    }
+    options: dict[str, Any] = {"Cast": {"to": onnx.TensorProto.FLOAT}}
+    names = {"x": x, "y": y} | {key: f"int8/{key}" for key in _CONSTANTS}
+
+    def named(key: str) -> str:
+        return names.get(key, f"{y}/{key}")
+
+    return [
+        helper.make_node(kind, list(map(named, inputs)), [named(output)], **options.get(kind, {}))
+        for output, (kind, *inputs) in steps.items()
+    ]

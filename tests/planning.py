@@ -31,6 +31,6 @@ def small_world(monkeypatch, tiny_siglip, tiny_vit, caplog):
     """Tiny networks that need no download, and a clock that ignores the machine."""
     ticks = itertools.count()
     monkeypatch.setattr(budget, "now", lambda: 0.05 * next(ticks))
-    set_planner(monkeypatch, encoders=(tiny_siglip, tiny_vit), smaller_sizes=(24, 16))
+    set_planner(monkeypatch, encoders=(tiny_siglip, tiny_vit))
     set_planner(monkeypatch, simple_enough=2)  # or the tints would never need a second encoder
     caplog.set_level(logging.INFO, "anyshift")

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 from anyshift.core.errors import AnyshiftError, TrainingError, UserError
 
 if TYPE_CHECKING:
-    from anyshift.auto.distill import distill
     from anyshift.auto.entry import train
     from anyshift.data import Manifest, inspect
     from anyshift.datasets import fetch
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from anyshift.exporting.export import Export, export
     from anyshift.field.adapt import adapt
     from anyshift.field.calibrate import calibrate
+    from anyshift.field.distill import distill
     from anyshift.field.estimate import Estimate, estimate
     from anyshift.field.update import update
     from anyshift.field.wrap import wrap
@@ -46,7 +46,7 @@ _HOMES = {
     "calibrate": "field.calibrate",
     "compare": "evaluation.compare",
     "demo": "demos",
-    "distill": "auto.distill",
+    "distill": "field.distill",
     "embed": "model.predict",
     "estimate": "field.estimate",
     "evaluate": "evaluation.evaluate",

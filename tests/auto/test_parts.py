@@ -3,9 +3,9 @@ import pytest
 
 from anyshift import UserError
 from anyshift.auto.budget import parse_budget
-from anyshift.auto.symmetry import symmetries
 from anyshift.data import ImageSet
 from anyshift.testing import stripes
+from anyshift.training.symmetry import symmetries
 
 
 @pytest.mark.parametrize(

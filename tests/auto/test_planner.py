@@ -184,16 +184,6 @@ def test_a_short_budget_gives_up_the_costlier_encoder(tmp_path, machine, tiny_vi
     assert machine["now"] <= 25
 
 
-def test_min_speed_takes_the_best_choice_that_is_fast_enough(tmp_path, monkeypatch, tiny_vit):
-    monkeypatch.setattr(budget, "seconds_each", lambda x, _: (x.spec.size / 320) ** 2)
-    model = anyshift.train(tints(), tmp_path / "a", min_speed=120)
-    assert (model.info["encoders"], model.decoding.size) == ([tiny_vit], 24)
-    assert model.info["auto"]["reasons"][1].startswith("That speed costs accuracy")
-    assert anyshift.evaluate(model, tints(30, seed=1)).accuracy == 1
-    with pytest.raises(UserError, match="the fastest does about 320"):
-        anyshift.train(tints(), tmp_path / "b", min_speed=1000)
-
-
 def test_copies_never_vouch_for_each_other_in_cross_validation(tmp_path):
     pixels = np.random.default_rng(0).integers(0, 256, (30, 32, 32, 3), np.uint8)
     twice = ImageSet.from_arrays(np.tile(pixels, (3, 1, 1, 1)), np.arange(90) % 2)
@@ -238,7 +228,7 @@ def test_saying_how_to_train_means_erm(values, planned):
         ({"method": "auto", "epoch": 3}, "Did you mean 'epochs'"),
         ({"method": "auto", "size": 4}, "size = 4"),
         ({"min_speed": 0}, "images a second"),
-        ({"method": "erm", "min_speed": 5}, "--min-speed is for --method auto"),
+        ({"method": "erm", "budget": "5m"}, "--budget is for --method auto"),
         ({"field": "nowhere", "shares": "even"}, "nowhere"),
         ({"field": "nowhere"}, "Add --shares even"),
         ({"field": "nowhere", "shares": "c9=0.5"}, "no class 'c9'"),

@@ -1,1 +1,1 @@
-"""The default method, `auto`, and distillation. Both sit above the training loop."""
+"""The default method, `auto`, which sits above the training loop."""

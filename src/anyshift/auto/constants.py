@@ -8,8 +8,6 @@ SIGLIP, DINO = "google/siglip-base-patch16-224", "facebook/dinov2-small"
 @dataclass(frozen=True)
 class PlannerConstants:
     encoders: tuple[str, ...] = (SIGLIP, DINO)  # the costliest first; they take one size
-    smaller_sizes: tuple[int, ...] = (168, 140, 112, 84, 56)  # for the last one, under --min-speed
-    speed_headroom: float = 1.25  # over --min-speed, for reading the images
 
     most_images: tuple[int, int] = (2000, 20_000)  # of the source, on a CPU and on another device
     fewest_images: int = 48

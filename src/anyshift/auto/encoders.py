@@ -1,7 +1,7 @@
-"""Which frozen encoders the default uses: those within reach, the budget and `--min-speed`."""
+"""Which frozen encoders the default uses: those within reach and within the budget."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -55,28 +55,6 @@ def open_encoders(request: Request) -> list[Backbone]:
     return encoders
 
 
-def fast_enough(request: Request, encoders: Sequence[Backbone], speed: float) -> list[Backbone]:
-    """Return the first of ever cheaper choices that classifies `speed` images a second here."""
-    seconds: dict[Backbone, float] = {}
-    fastest = 0.0
-    for choice in _choices(request, encoders):
-        seconds |= {x: budget.seconds_each(x, request.device) for x in choice if x not in seconds}
-        rate = 1 / sum(seconds[encoder] for encoder in choice) / PLANNER.speed_headroom
-        if rate >= speed:
-            request.say(f"{describe(choice)} classifies about {rate:.0f} images a second here.")
-            if choice != list(encoders):
-                request.say(
-                    "That speed costs accuracy, above all under a shift. With field images, "
-                    "`anyshift distill` can make a better model of this speed."
-                )
-            return choice
-        fastest = max(fastest, rate)
-    raise UserError(
-        f"No encoder reaches {speed:g} images a second on {request.device}; the fastest does about "
-        f"{fastest:.0f}. Lower --min-speed, or make a small network with `anyshift distill`."
-    )
-
-
 def within_budget(
     request: Request, encoders: Sequence[Backbone], wanted: int, fewest: int
 ) -> tuple[list[Backbone], float]:
@@ -94,15 +72,6 @@ def within_budget(
 
 def describe(encoders: Sequence[Backbone]) -> str:
     return f"{' and '.join(x.spec.name for x in encoders)} at {encoders[0].spec.size} px"
-
-
-def _choices(request: Request, encoders: Sequence[Backbone]) -> Iterator[list[Backbone]]:
-    yield list(encoders)
-    yield from ([encoder] for encoder in encoders)
-    spec = encoders[-1].spec
-    for size in PLANNER.smaller_sizes:
-        if spec.config.get("patch", 1) * 2 <= size < spec.size:
-            yield [_open(request, spec.name, size - size % spec.config.get("patch", 1))]
 
 
 def _open(request: Request, name: str, size: int | None) -> Backbone:

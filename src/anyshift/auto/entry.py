@@ -103,6 +103,8 @@ def _is_auto(values: dict[str, Any]) -> bool:
         names = [word.strip().lower() for word in str(values["method"]).split("+")]
         if "auto" in names and len(names) > 1:
             raise UserError("auto chooses its own methods, so it cannot be combined with another.")
+        if "min_speed" in own:  # any other method then trains the student
+            return True
         if own and names != ["auto"]:
             raise UserError(
                 f"--{own[0].replace('_', '-')} is for --method auto, not for {values['method']}."

@@ -5,11 +5,13 @@ import logging
 import math
 import shutil
 from collections.abc import Mapping
+from functools import partial
 from statistics import fmean
 from typing import Any
 
 from anyshift.auto.constants import PLANNER
-from anyshift.auto.encoders import describe, fast_enough, input_size, open_encoders, within_budget
+from anyshift.auto.encoders import describe, input_size, open_encoders, within_budget
+from anyshift.auto.fast import fast_model, needs_student
 from anyshift.auto.frozen import Fit, HeadSearch, fewest_images
 from anyshift.auto.request import Request
 from anyshift.auto.scoring import scored_model
@@ -21,6 +23,7 @@ from anyshift.data.names import format_list
 from anyshift.data.preselection import preselect
 from anyshift.data.sampling import content_order, stratified_order
 from anyshift.data.sources import read_sources
+from anyshift.encoders.backbones.base import Backbone
 from anyshift.field.adapt import adapt_and_freeze
 from anyshift.field.sites import site_to_write
 from anyshift.model import migrations
@@ -63,7 +66,13 @@ def train_auto(
             if status == "resume":
                 _finish_candidate(source, folder, options)
             elif status != "finished":
-                model = _new_model(request, source, field)
+                request.warn_of_unused_settings()
+                encoders = open_encoders(request)
+                default = partial(_new_model, request, source, field, encoders)
+                if needs_student(request, encoders):
+                    model = fast_model(request, source, field, default, folder.path, options)
+                else:
+                    model = default()
                 scores = model.at_site(SOURCE).info["validation"]
                 line = {"epoch": 1, "step": 1, "validation": _figures(scores)}
                 folder.write_metrics([line])
@@ -89,11 +98,9 @@ def _field(request: Request, source: ImageSet, strict: bool) -> ImageSet | None:
     return images.subset(content_order(images))
 
 
-def _new_model(request: Request, source: TrainingData, field: ImageSet | None) -> Model:
-    request.warn_of_unused_settings()
-    encoders = open_encoders(request)
-    if request.min_speed:
-        encoders = fast_enough(request, encoders, request.min_speed)
+def _new_model(
+    request: Request, source: TrainingData, field: ImageSet | None, encoders: list[Backbone]
+) -> Model:
     size, settings = encoders[0].spec.size, request.settings
     training, validation = (  # any start of these is even over the classes
         x.subset(stratified_order(content_order(x, settings.seed), x.labels, balanced=True))

@@ -15,6 +15,7 @@ from anyshift.core.settings import merge
 from anyshift.encoders.backbones.zoo import SCRATCH
 from anyshift.methods import METHODS
 from anyshift.model.shares import SHARES_NEEDED, Shares
+from anyshift.training.distillation.students import ABOUT_THE_IMAGES, check_speed, student_settings
 from anyshift.training.settings import DECODING, TrainSettings, parse_settings
 
 log = logging.getLogger(__name__)
@@ -35,20 +36,26 @@ class Request:
     shares: Shares
     min_speed: float | None
     started: float
+    student: dict[str, Any]  # the settings for the student of `min_speed`
     reasons: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, values: Mapping[str, Any], device: torch.device) -> "Request":
         given = {key: value for key, value in values.items() if key not in (*OWN, "method")}
         limit, images, shares, speed = map(values.get, OWN)
-        if speed is not None and not (isinstance(speed, int | float) and 0 < speed < math.inf):
-            raise UserError(f"--min-speed is a number of images a second, such as 50, not {speed}.")
+        check_speed(speed)
+        student = {key: given[key] for key in ("seed", *ABOUT_THE_IMAGES) if key in given}
+        if str(values.get("method", "auto")).strip().lower() != "auto":  # it trains the student
+            student_settings(student := given | {"method": values["method"]})
+            given = {key: value for key, value in given.items() if key in ABOUT_THE_DATA}
         if images is not None and shares is None:
             raise UserError(SHARES_NEEDED)
         if images is None and shares is not None:
             raise UserError("--shares describes the images of --field. Add those, or leave it out.")
         seconds = math.inf if limit is None else budget.parse_budget(limit)
-        return cls(given, _applied(given), device, seconds, images, shares, speed, budget.now())
+        return cls(
+            given, _applied(given), device, seconds, images, shares, speed, budget.now(), student
+        )
 
     @property
     def settings(self) -> TrainSettings:
@@ -70,6 +77,7 @@ class Request:
             "given": sorted(self.given),
             "int8": self.settings.precision == "int8",
             "min_speed": self.min_speed,
+            "student": str(sorted(self.student.items())) if "method" in self.student else None,
             "shares": self.shares if self.shares is None else str(self.shares),
             "budget": duration(self.seconds) if math.isfinite(self.seconds) else None,
         }

@@ -4,13 +4,16 @@ import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from anyshift.core.errors import UserError, suggest
-from anyshift.data import concatenate, match_classes, require_readable
+from anyshift.data import ImageSet, concatenate, match_classes, require_readable
 from anyshift.data.class_map import ClassMap, read_class_map
+from anyshift.data.manifest import to_record
 from anyshift.evaluation.metrics import LEVEL, class_report
 from anyshift.field.guarantees import Field, fit_rule
 from anyshift.field.labels import Labels, read_labels
@@ -89,12 +92,33 @@ def calibrate(
     folder, names = RunFolder(out), read_class_map(map)
     folder.refuse_input(run)
     model = site_to_write(run, site, changes_head=False)
-    model = with_site(model, dataclasses.replace(model.active_site, float32=True))
     recalls = _by_class(min_recall or {}, model.classes)
     inputs = read_inputs(model, images, strict)
     require_readable(inputs)
     if not (sources := [labels] if isinstance(labels, str | PathLike) else labels):
         raise UserError("Name the labelled random sample in `labels`.")
+    model = calibrated_model(
+        model, inputs, sources, max_error, recalls, names, seed, device, strict
+    )
+    with folder.claim(overwrite) as claim:
+        model.save(claim.folder.path)
+    log.info(f"Saved the model in {folder.path}, with the rule in its site '{model.site}'")
+    return model
+
+
+def calibrated_model(
+    model: Model,
+    inputs: ImageSet,
+    sources: Sequence[str | PathLike[str]],
+    max_error: float | None,
+    recalls: Mapping[str, float],
+    names: Mapping[str, str],
+    seed: int = 0,
+    device: str | torch.device = "auto",
+    strict: bool = False,
+) -> Model:
+    """Return the model with a proven rule in the site that answers, which must have none yet."""
+    model = with_site(model, dataclasses.replace(model.active_site, float32=True))
     learnt = learnt_images(model)
     field, collected, known, pool = read_labels(sources, inputs, model, names, learnt, strict)
     both = concatenate([field, collected]) if len(collected) else field
@@ -117,12 +141,11 @@ def calibrate(
         "abstained_share": int(withheld[: len(field)].sum()) / len(field),
         "relabelled": int(changed[: len(field)].sum()),
         "rule": rule.model_dump(mode="json"),
+        # With these, `distill` proves the same guarantee for a student.
+        "files": [to_record(Path(x).expanduser() if isinstance(x, str) else x) for x in sources],
+        "map": dict(names),
     }
-    model = with_site(model, ruled.with_history(calibration=record))
-    with folder.claim(overwrite) as claim:
-        model.save(claim.folder.path)
-    log.info(f"Saved the model in {folder.path}, with the rule in its site '{model.site}'")
-    return model
+    return with_site(model, ruled.with_history(calibration=record))
 
 
 def _by_class(recalls: Mapping[str, float], classes: Sequence[str]) -> dict[str, float]:

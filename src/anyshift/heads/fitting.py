@@ -55,7 +55,9 @@ def fit_head(
     return Head(start + step, change.detach()[:, -1] - step @ centre)
 
 
-def ridge(features: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def ridge(
+    features: Tensor, targets: Tensor, weights: Tensor, penalty: float = RIDGE_PENALTY
+) -> tuple[Tensor, Tensor]:
     """Regress centred `targets` on features, and return the slopes and the features' centre.
 
     The `weights` sum to 1. The penalty is relative to the features' spread.
@@ -64,7 +66,7 @@ def ridge(features: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, T
     x, y = root * (features - centre), root * targets
     dual = len(x) < x.shape[1]  # the smaller of two equivalent systems is solved
     gram = x @ x.T if dual else x.T @ x
-    gram.diagonal().add_(RIDGE_PENALTY * gram.trace() + 1e-12)
+    gram.diagonal().add_(penalty * gram.trace() + 1e-12)
     slopes = x.T @ torch.linalg.solve(gram, y) if dual else torch.linalg.solve(gram, x.T @ y)
     return slopes.T, centre
 

@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,7 +13,7 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     """Fit a temperature (Guo et al., ICML 2017), on targets smoothed as Platt (1999) does.
 
     The true class of each of n images gets (n + 1) / (n + 2), so a perfect score on few images
-    does not buy certainty.
+    does not buy certainty. `labels` are classes, or else a row of probabilities for each image.
     """
     from scipy.optimize import minimize_scalar  # here, since it is slow to import
 
@@ -22,7 +21,8 @@ def fit_temperature(logits: Tensor, labels: Tensor) -> float:
     if not count or classes < 2 or not logits.isfinite().all():
         return 1.0
     logits, doubt = logits.double(), 1 / (count + 2)
-    targets = torch.full_like(logits, doubt / (classes - 1)).scatter_(1, labels[:, None], 1 - doubt)
+    known = (labels if labels.ndim == 2 else F.one_hot(labels, classes)).double()
+    targets = known * (1 - doubt) + (1 - known) * (doubt / (classes - 1))
 
     def cost(log_t: float) -> float:
         misfit = F.cross_entropy(logits / math.exp(log_t), targets, reduction="sum").item()

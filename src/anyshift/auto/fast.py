@@ -1,0 +1,68 @@
+"""`--min-speed`: a student in place of the default model, where that would be too slow."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from anyshift.auto import budget
+from anyshift.auto.request import Request
+from anyshift.core.errors import UserError
+from anyshift.data import ImageSet, load_images
+from anyshift.data.sampling import balanced_sample
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.field.distill import SMALL_DEFECTS, student_of
+from anyshift.model.model import Model
+from anyshift.model.predictor import Predictor
+from anyshift.model.rows import MOST_SOURCE_ROWS
+from anyshift.model.site import SOURCE
+from anyshift.training.distillation.students import HEADROOM, choose_student
+from anyshift.training.distillation.teaching import Lesson, teach
+from anyshift.training.source import TrainingData
+from anyshift.training.train import Options
+
+
+def needs_student(request: Request, encoders: Sequence[Backbone]) -> bool:
+    """Return whether a student was asked for by its method, or the encoders are too slow."""
+    if request.min_speed is None or "method" in request.student:
+        return request.min_speed is not None
+    rate = 1 / sum(budget.seconds_each(x, request.device) for x in encoders) / HEADROOM
+    request.say(f"The default encoders classify about {rate:.1f} images a second here.")
+    return rate < request.min_speed
+
+
+def fast_model(
+    request: Request,
+    source: TrainingData,
+    field: ImageSet | None,
+    teacher: Callable[[], Model],
+    folder: Path,
+    options: Options,
+) -> Model:
+    """Return the student. Its teacher is only trained if there are field images for it to label."""
+    settings = choose_student(
+        request.student, source.decoding.size, request.min_speed, request.device
+    )
+    assert settings.size is not None, "the student has been chosen"
+    limit = request.settings.limit or MOST_SOURCE_ROWS
+    images = balanced_sample(source.images(settings.size), limit, settings.seed)
+    request.say(f"For that speed, trained {settings.backbone} at {settings.size} px.")
+    if field:
+        if getattr((model := teacher()).active_site, "patches", None) is not None:
+            raise UserError(
+                f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
+            )
+        predictor, small = (
+            Predictor(model, device=request.device),
+            load_images(field, images.decoding),
+        )
+        model = student_of(predictor, [field], small, images, settings, folder, options)
+    else:
+        request.say(
+            "That speed costs accuracy at a new site. With images from there, train without "
+            "--min-speed, and then run `anyshift distill`."
+        )
+        lessons = {SOURCE: Lesson(images.classes)}
+        model = teach(images, images.subset([]), lessons, SOURCE, settings, folder, options)
+    data = model.record["data"] | {"sources": source.paths, "sample": source.sample}
+    about = {"reasons": request.reasons, "seconds": (seconds := round(request.spent, 1))}
+    return replace(model, record={**model.record, "data": data, "seconds": seconds, "auto": about})

@@ -16,6 +16,7 @@ from anyshift.demos import comparison, line, tour
 from anyshift.demos.digits import digits
 from anyshift.methods import METHODS
 from anyshift.testing import stripes
+from tests.cli.test_wrap import save_timm
 from tests.planning import set_planner, small_world, tints  # noqa: F401
 from tests.simulated_gpu import DeviceFault, simulated_gpu
 from tests.sites import fill, write_site
@@ -43,7 +44,8 @@ CASES = [
     "inspect photos",
     "label model field --labels new.csv --count 6 --no-page",
     "list methods",
-    "predict model field --out new.csv --details",
+    "predict model field --out new.csv --details --maps maps",
+    "predict network few --out new.csv --maps maps",
     "predict network field --out new.csv --adapt auto --shares even",
     "report model --data few --out new.html",
     "report network --data few --adapt ttbn --out new.html",
@@ -56,6 +58,7 @@ CASES = [
     f"train photos --out new --method l2gp {TINY} --set select=augmented",
     "update model field --labels sample.csv --out new",
     "update network field --labels sample.csv --out new",
+    "wrap checkpoint --classes c0,c1,c2 --source photos --out new",
 ]
 on_both = pytest.mark.parametrize("kind", ["cuda", "mps"])
 
@@ -67,6 +70,7 @@ def files(tmp_path_factory, tiny_siglip, tiny_vit):
         write_folders(tints(36, seed), root / name)
     for name in ("few", "sets/digits/mnist", "sets/digits/usps"):
         write_folders(tints(3, 3), root / name)
+    save_timm(root / "checkpoint")
     field = write_site(root / "field", 66)
     with pytest.MonkeyPatch.context() as patch:
         set_planner(patch, encoders=(tiny_siglip, tiny_vit), simple_enough=2)

@@ -181,6 +181,14 @@ def test_a_limit_that_is_no_number_of_gigabytes_is_refused(folder, monkeypatch, 
         load_images(folder, SMALL)
 
 
+def test_the_users_own_folders_in_the_cache_are_never_dropped(folder, own_cache, monkeypatch):
+    write(own_cache, "images/cat/1.png", f"images/{'a' * 32}/1.png", "features/mine/1.png")
+    monkeypatch.setenv("ANYSHIFT_CACHE_GB", "0")
+    load_images(folder, SMALL)
+    clear_cache()
+    assert len(list(own_cache.rglob("1.png"))) == 3
+
+
 def test_clearing_needs_neither_lock_files_nor_records(folder, own_cache):
     load_images(folder, SMALL)
     for file in [*own_cache.rglob("*.lock"), *own_cache.rglob("*.json")]:

@@ -8,6 +8,7 @@ import json
 import logging
 import math
 import os
+import re
 import shutil
 import uuid
 import weakref
@@ -106,7 +107,8 @@ def cache_error(error: OSError) -> UserError:
 def list_cache() -> list[CacheEntry]:
     """List the decoded image sets, unpacked archives and features, the last used first."""
     entries = []
-    for folder in (path for kind in _KINDS for path in cache_root().glob(f"{kind}/*/")):
+    folders = (path for kind in _KINDS for path in cache_root().glob(f"{kind}/*/"))
+    for folder in filter(_is_entry, folders):
         with suppress(OSError):  # another process may be changing it
             about = read_record(folder / _ABOUT)
             used = (folder / _ABOUT).stat().st_mtime if about else 0.0
@@ -182,6 +184,14 @@ def _say_limit_is_passed() -> None:
         "The images in use do not fit the cache's limit, so a later command may decode them again. "
         "To keep them, set ANYSHIFT_CACHE_GB to more gigabytes than `anyshift cache list` shows."
     )
+
+
+def _is_entry(folder: Path) -> bool:
+    """Return whether anyshift made the folder, since the user's own may lie in the same place."""
+    if not re.fullmatch("[0-9a-f]{32}", folder.name):
+        return False
+    signs = folder.with_suffix(".lock"), folder / _ABOUT
+    return any(map(os.path.exists, signs)) or any(folder.glob("*.u8"))
 
 
 def _lock(folder: Path) -> FileLock:

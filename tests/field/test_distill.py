@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 import timm
 import torch
+from torch import nn
 
 import anyshift
 from anyshift import UserError
 from anyshift.auto import budget
 from anyshift.data import load_images, write_csv
+from anyshift.encoders.backbones.base import batch_norms
+from anyshift.encoders.embed import Embedder
 from anyshift.heads.head import Head
 from anyshift.heads.imitation import matching_offsets
 from anyshift.model.model import with_site
@@ -190,3 +193,15 @@ def test_min_speed_distils_on_a_field_and_takes_a_method(tmp_path, slow_machine)
     model = anyshift.train(tints(), tmp_path, min_speed=50, **given)
     assert (list(model.sites), model.info["settings"]["method"]) == (["source", "field"], "efdmix")
     assert model.info["distilled"]["agreement"] == 1
+
+
+def test_a_student_answers_with_its_norms_folded_and_its_own_weights_untouched():
+    network = students.pretrained_student(students.student_settings({}))
+    for norm in batch_norms(network).values():
+        nn.init.uniform_(norm.weight, 0.5, 2), nn.init.uniform_(norm.running_mean)
+    pixels = stripes(4).pixels(slice(None))
+    expected = network.features(network.prepare(pixels)).detach()
+    embedder = Embedder(network, torch.device("cpu"))
+    assert not batch_norms(embedder.classifier)
+    assert embedder.of_pixels(pixels) == pytest.approx(expected, abs=1e-4)
+    assert network.features(network.prepare(pixels)).equal(expected)

@@ -11,8 +11,10 @@ from torch import Tensor
 from anyshift.core.progress import progress
 from anyshift.data import ImageSet
 from anyshift.encoders.architectures.base import Classifier, to_images
+from anyshift.encoders.architectures.staged import StagedClassifier
 from anyshift.encoders.backbones.base import evaluating
 from anyshift.encoders.devices import place
+from anyshift.encoders.folding import with_folded_norms
 from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.encoders.sharing import sharing_weights
 
@@ -40,6 +42,8 @@ class Embedder:
         self.encoders = [FrozenEncoder(x, where, float32) for x in classifier.frozen_encoders()]
         if device and not self.encoders:
             classifier = place(sharing_weights(classifier), device)
+            if isinstance(classifier, StagedClassifier):
+                classifier = place(with_folded_norms(classifier), device)
         self.classifier, self.cache = classifier, cache
 
     def __call__(

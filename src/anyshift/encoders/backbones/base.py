@@ -121,7 +121,12 @@ class Backbone(nn.Module):
 
     def normalize(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
-        return (images - self.mean) / self.std
+        if images.ndim < 4 or images.stride(1) > 1:
+            return (images - self.mean) / self.std
+        # With channels last, whole rows of constants are several times as fast as three values.
+        rows = (x.view(1, 1, 3).repeat(1, images.shape[3], 1) for x in (self.mean, self.std))
+        mean, std = (row.permute(2, 0, 1) for row in rows)
+        return (images - mean).div_(std)
 
     def denormalize(self, x: Tensor) -> Tensor:
         return x * self.std + self.mean
@@ -180,10 +185,12 @@ def batch_norms(module: nn.Module) -> dict[str, _BatchNorm]:
 def evaluating(module: nn.Module, *, gradients: bool = False) -> Iterator[None]:
     """Put `module` in evaluation mode for the block, then give each layer its own mode back."""
     modes = {layer: layer.training for layer in module.modules()}
-    module.eval()
+    if any(modes.values()):  # setting the modes takes as long as a small network's pass
+        module.eval()
     try:
         with torch.set_grad_enabled(gradients):
             yield
     finally:
         for layer, mode in modes.items():
-            layer.training = mode
+            if layer.training != mode:
+                layer.training = mode

@@ -51,7 +51,8 @@ def accelerated(settings: TrainSettings, learner: Learner) -> Iterator[None]:
         stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         torch.backends.cudnn.benchmark = True
         exact = not all(kind.accelerates for kind in components(settings.method))
-        if exact and torch.backends.cudnn.conv.fp32_precision == "tf32":  # 10 bits, and the default
+        precision = torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined]
+        if exact and precision == "tf32":  # torch's default, which keeps 10 bits of each number
             stack.callback(setattr, torch.backends.cudnn, "allow_tf32", True)
             torch.backends.cudnn.allow_tf32 = False
         if settings.compile:

@@ -25,7 +25,7 @@ def reading_flags(
     sources: Iterable[Any], names: Mapping[str, str], without: Iterable[str] = ()
 ) -> list[str]:
     """Return the flags that read these sources, and rename their classes, in the same way again."""
-    options = {}
+    options: dict[str, str] = {}
     for source in sources:
         if isinstance(source, Manifest):
             options |= {key: value for key, value in asdict(source).items() if value}

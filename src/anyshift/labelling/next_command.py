@@ -1,14 +1,9 @@
 """The command that uses a sitting's labels, ready to be run."""
 
-import itertools
-import os
-import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
-from os import PathLike
 from typing import Any
 
-from anyshift.data import Manifest
+from anyshift.field.commands import command_line, path_or, reading_flags, unused_name
 from anyshift.labelling.session import Session
 from anyshift.model.model import Run
 from anyshift.model.site import SOURCE
@@ -19,25 +14,11 @@ def next_command(
 ) -> str:
     """Return `update`, or `calibrate` for a random sample, with the flags that `label` had."""
     verb, stem = ("calibrate", "calibrated") if random else ("update", "updated")
-    words = ["anyshift", verb, _shown(run, "RUN")]
-    words += dict.fromkeys(_shown(source, "IMAGES") for source in images)
+    words = [verb, path_or(run, "RUN")]
+    words += dict.fromkeys(path_or(source, "IMAGES") for source in images)
     if site is not None:  # labels for a new site are chosen by the model as it was trained
         words += ["--site", "NEW-SITE" if site == SOURCE and not random else site]
     words += ["--labels", str(session.sheet.path)]
-    flags = {}
-    for source in (*images, session.sheet.manifest):
-        if isinstance(source, Manifest):
-            flags |= {key: value for key, value in asdict(source).items() if value}
-    if session.sheet.has_own_columns:
-        flags.pop("label_column", None)
-    for key, value in flags.items():
-        words += [f"--{key.replace('_', '-')}", value] * (key != "path")
-    for old, new in session.names.items():
-        words += ["--map", f"{old}={new}"]
-    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-    words += ["--out", next(itertools.filterfalse(os.path.lexists, names))]
-    return shlex.join(words).encode(errors="replace").decode()
-
-
-def _shown(value: Any, placeholder: str) -> str:
-    return os.fspath(value) if isinstance(value, str | PathLike) else placeholder
+    without = ["label_column"] if session.sheet.has_own_columns else []
+    words += reading_flags([*images, session.sheet.manifest], session.names, without)
+    return command_line(*words, "--out", unused_name(stem))

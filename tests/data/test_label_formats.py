@@ -348,6 +348,13 @@ def test_several_labels_for_an_image_cannot_be_learnt_but_do_not_stop_prediction
         assert len(load_images(source, SMALL)) > 2
 
 
+def test_two_sources_must_agree_on_an_images_label(root):
+    may = save(root / "may.csv", "path,label\na.png,cat\nb.png,dog")
+    june = save(root / "june.csv", "path,label\na.png,Cat\nb.png,cat")
+    with pytest.raises(UserError, match=r"b\.png is labelled 'dog' in may and 'cat' in june"):
+        load_images([may, june], SMALL, role="train")
+
+
 def test_names_of_several_words_are_one_label(root):
     labels = ["baseball", "bat", "baseball bat", "bat, flying fox"]
     text = "\n".join(["path,label", *(f'{f},"{x}"' for f, x in zip(FILES, labels, strict=True))])

@@ -139,3 +139,12 @@ def test_one_hot_classes_may_be_named_like_sides(root):
         save(root / "a.csv", HEADER + "bad/a.png,0,1,0,0\nbad/b.png,1,0,0,0"), SMALL
     )
     assert names(images) == ["top", "left"] and boxes(images) == [[], []]
+
+
+def test_a_data_frame_has_marks_and_one_label_for_an_image(root):
+    frame = pytest.importorskip("pandas").read_csv(save(root / "labels.csv", LABELLED))
+    frame["path"] = [str(root / file) for file in frame["path"]]
+    assert boxes(load_images(frame, SMALL)) == [*BOXES, BOXES[0]]  # its rows stay as they are
+    frame.loc[3, "label"] = "good"
+    with pytest.raises(UserError, match="rows 0, 3: different labels"):
+        load_images(frame, SMALL, role="train")

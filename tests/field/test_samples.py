@@ -272,11 +272,12 @@ def test_chosen_and_learnt_labels_enter_no_interval(
 def test_unusable_labels_are_refused(rows, score, stripes_folder):
     for given, images, cause in [
         (blank(rows, range(20)), {}, "no row has a label"),
+        ([[rows[0][0], "across;down"]], {}, "line 2: several labels"),
         ([[rows[0][0], name] for name in CLASSES], {}, "labelled both 'across' and 'down'"),
         (rows, {"images": stripes_folder}, "20 of its images are not among those given"),
         ([["gone.png", "down"]], {}, "none of the images"),
     ]:
-        with pytest.raises(anyshift.UserError, match=f"labels.csv: .*{cause}"):
+        with pytest.raises(anyshift.UserError, match=f"labels.csv[:,] .*{cause}"):
             score(given, **images)
 
 

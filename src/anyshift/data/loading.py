@@ -16,6 +16,7 @@ from anyshift.data.listing import Listing
 from anyshift.data.marks import with_listed_marks
 from anyshift.data.materialize import derive, materialize
 from anyshift.data.names import composed, folded, format_list, natural
+from anyshift.data.readers.several_labels import require_one_label
 from anyshift.data.sources import read_sources
 from anyshift.data.stores import ListedStore
 
@@ -58,7 +59,10 @@ def load_parts(
     source: Any, decoding: Decoding, role: Role, classes: Sequence[str] | None, strict: bool
 ) -> list[ImageSet]:
     """Return one set for each source, under names that tell them apart."""
-    parts = [_load_part(part, decoding, role) for part in read_sources(source, classes)]
+    sources = list(read_sources(source, classes))
+    if role in ("train", "test"):
+        require_one_label(sources)
+    parts = [_load_part(part, decoding, role) for part in sources]
     if not parts:
         raise UserError("No images were given.")
     if strict and (skipped := [skip for part in parts for skip in part.skipped]):
@@ -78,8 +82,6 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         if (images.decoding.size, images.decoding.region) != (decoding.size, decoding.region):
             images = _decoded_again(images, decoding)
     else:
-        if part.label_error and role != "all":
-            raise UserError(part.label_error)
         listing, part = part, expand_frames(part, decoding)
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)

@@ -15,6 +15,7 @@ from anyshift.data import ImageSet, load_images, match_classes, related_units, w
 from anyshift.data.archives import ARCHIVE_SUFFIXES
 from anyshift.data.class_map import rename_classes
 from anyshift.data.picture_ids import PICTURE_ID, REPLACED, follow_pictures, picture_id
+from anyshift.data.readers.several_labels import require_one_label
 from anyshift.data.sampling import random_order
 from anyshift.data.sources import read_sources
 from anyshift.data.stores import digest
@@ -118,6 +119,7 @@ def read_sheet(
         Sheet(source)  # which puts back any answers that an older copy was saved over
     hint = [*model.classes, *names]
     parts = [follow_pictures(part, field) for part in read_sources(source, hint)]
+    require_one_label(parts)
     sheet = load_images(parts, model.decoding, strict=strict, classes=hint)
     if (
         any(skip.path.endswith(REPLACED) for skip in sheet.skipped)

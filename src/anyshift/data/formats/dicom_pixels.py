@@ -32,7 +32,8 @@ class StoredFrames:
             is_video = self._syntax in uid.MPEGTransferSyntaxes
             advice = "export it as a video, such as MP4" if is_video else "save it uncompressed"
             raise UserError(f"cannot decode its compression ({self._syntax.name}); {advice}")
-        self._options = as_pixel_options(header, number_of_frames=self.count) | self._read_element()
+        self._options: dict[str, Any] = as_pixel_options(header, number_of_frames=self.count)
+        self._options |= self._read_element()
         self._start, self._fragments = file.tell(), list[int]()
         if not self._is_whole():
             raise UserError("truncated file; copy it again")
@@ -50,7 +51,7 @@ class StoredFrames:
         usual_colour = header.SamplesPerPixel == 3 and header.BitsAllocated == 8
         if self._is_jpeg and not (usual_colour and _pydicom_decodes(self._syntax)):
             return _decompress(stream, header)
-        options = self._options | {"number_of_frames": 1, "extended_offsets": None}
+        options: dict[str, Any] = self._options | {"number_of_frames": 1, "extended_offsets": None}
         return get_decoder(self._syntax).as_array(encapsulate([stream]), index=0, **options)[0]
 
     def _read_element(self) -> dict[str, str]:

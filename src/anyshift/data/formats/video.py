@@ -69,7 +69,7 @@ def _upright(image: Image.Image, frame: Any) -> Image.Image:
     from av.sidedata.sidedata import SideDataContainer  # `frame.side_data` keeps frames in memory
 
     try:
-        matrix = SideDataContainer(frame)["DISPLAYMATRIX"]
+        matrix = SideDataContainer(frame)["DISPLAYMATRIX"]  # type: ignore[call-arg]
     except (KeyError, ValueError):  # there is none, or PyAV does not know some other side data
         return image.rotate(frame.rotation, expand=True)
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))

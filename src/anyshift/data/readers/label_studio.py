@@ -27,6 +27,7 @@ _SERVED = re.compile(
 )
 _CLASSES = ("choices", "taxonomy")
 _KINDS = (*_CLASSES, "rating", "number", "text")
+_SHAPES = frozenset({"x", "points", "vertices", "rle", "start", "sequence"})
 
 
 def is_task(record: Any) -> bool:
@@ -65,9 +66,7 @@ def grid_of_tasks(tasks: list[tuple[int, Any]], name: str) -> Grid:
             "predictions are not labels."
         )
         grid.header.append("choice")
-    if len(questions) < 2 and not any(
-        kinds[question] in ("number", "text") for question in questions
-    ):
+    if len(questions) < 2 and all(kinds[x] in (*_CLASSES, "rating") for x in questions):
         grid.label_column = next(iter(questions), "choice")
     taken = {*kinds, grid.label_column} | ({"label"} if len(questions) > 1 else set())
     names = {cell: cell.removeprefix("data.") for cell in grid.header}
@@ -79,12 +78,12 @@ def grid_of_tasks(tasks: list[tuple[int, Any]], name: str) -> Grid:
 def _answers(results: list[Any]) -> Iterator[tuple[str, str, list[Any]]]:
     """Yield the question, kind and values of each answer that is about the whole image."""
     # An answer about a region has the region's id, and its shape beside the answer.
-    regions = {x.get("id") for x in results if not x.get("value", {}).keys() <= set(_KINDS)}
+    regions = {x.get("id") for x in results if _SHAPES & x.get("value", {}).keys()}
     for result in results:
         value = result.get("value", {})
-        if value.keys() <= set(_KINDS) and result.get("id") not in regions - {None}:
-            for kind, values in value.items():
-                listed = values if isinstance(values, list) else [values]
+        if _SHAPES.isdisjoint(value) and result.get("id") not in regions - {None}:
+            for kind in value.keys() & _KINDS:
+                listed = value[kind] if isinstance(value[kind], list) else [value[kind]]
                 yield str(result.get("from_name", "choice")), kind, listed
 
 
@@ -142,7 +141,7 @@ def _as_path(cell: str) -> str:
     """Turn an address on the tool's server into the path or address of the file behind it."""
     if not (match := _SERVED.match(cell)):
         return cell
-    path = unquote(cell[match.end() :].partition("&")[0])
+    path = unquote(cell[match.end() :])
     if match[0].endswith("fileuri=") and "://" not in path:
         with suppress(ValueError):
             return urlsafe_b64decode(f"{path}==").decode()

@@ -11,7 +11,7 @@ from anyshift.core.files import read_text
 from anyshift.data.listing import FRAME_FRAGMENT, Listing, list_files
 from anyshift.data.manifest import Manifest
 from anyshift.data.names import composed, format_list, match_classes, natural
-from anyshift.data.picture_ids import PICTURE_ID, mark_replaced
+from anyshift.data.picture_ids import PICTURE_ID, REPLACED, mark_replaced
 from anyshift.data.readers.delimited import no_header, parse_delimited
 from anyshift.data.readers.grids import Grid, grid_of_records
 from anyshift.data.readers.locate import is_entry, locate
@@ -95,7 +95,9 @@ def list_table(table: Table, manifest: Manifest, hint: Sequence[str] | None) -> 
         log.info(f"{path}: classes are named after their folders: {pairs}.")
         labels = [names.get(label, "") for label in labels]
     files = mark_replaced(files, columns[PICTURE_ID]) if PICTURE_ID in columns else files
-    label_error = several_labels(str(path), files, labels, hint, table.lines)
+    # Several pictures in turn may have had the name of a replaced file.
+    current = ["" if file.endswith(REPLACED) else file for file in files]
+    label_error = several_labels(str(path), current, labels, hint, table.lines)
     columns |= {"path": files, "label": labels}
     if table.marks:
         columns = _join_rows(columns)

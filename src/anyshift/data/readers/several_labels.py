@@ -4,10 +4,30 @@ import os
 import re
 from collections.abc import Sequence
 
-from anyshift.data.names import folded, format_list
+from anyshift.core.errors import UserError
+from anyshift.data.imageset import ImageSet
+from anyshift.data.listing import Listing
+from anyshift.data.names import folded, format_list, unpadded
 
 _LIST = re.compile(r"[^;|]\s*[;|]\s*[^;|]|^[\[({].*(,|['\"\d] +['\"\d]).*[\])}]$")
 _JOINED = re.compile(r"\s*[,+&/]\s*|\s+and\s+")
+
+
+def require_one_label(sources: Sequence[Listing | ImageSet]) -> None:
+    """Refuse sources that give an image several labels, in one table or between them."""
+    listings = [source for source in sources if isinstance(source, Listing)]
+    if error := next((listing.label_error for listing in listings if listing.label_error), ""):
+        raise UserError(error)
+    given: dict[str, tuple[str, str]] = {}
+    for listing in (listing for listing in listings if listing.file and len(listings) > 1):
+        for path, label in zip(listing.paths, listing.labels, strict=True):
+            file = os.path.abspath(path)  # noqa: PTH100 (a Path for each file is slow)
+            first, name = given.setdefault(file, (label, listing.name)) if label else ("", "")
+            if unpadded(folded(first)) != unpadded(folded(label)) and os.path.lexists(file):
+                raise UserError(
+                    f"{path} is labelled '{first}' in {name} and '{label}' in {listing.name}. "
+                    "Keep one label for each image."
+                )
 
 
 def several_labels(
@@ -35,7 +55,7 @@ def several_labels(
         )
     by_file: dict[str, dict[str, int]] = {}
     for row, (path, label) in enumerate(zip(paths, labels, strict=True)):
-        if label:
+        if path and label:
             by_file.setdefault(os.path.normpath(path), {}).setdefault(label, row)
     if not (disputed := {file: given for file, given in by_file.items() if len(given) > 1}):
         return ""

@@ -3,6 +3,8 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -112,6 +114,18 @@ def test_an_older_copy_keeps_its_edits_and_loses_no_answer(sheet, running):
     cells = [line.split(";") for line in sheet.path.read_text().splitlines()[1:]]
     assert [row[1] for row in cells] == ["changed", "two", "typed", "", "last"]
     assert Sheet(sheet.path).column("draw_order") == list("12345")
+
+
+def test_answers_are_put_back_once_the_spreadsheet_lets_go_of_the_file(sheet, monkeypatch):
+    older = sheet.path.read_bytes()
+    answer(sheet, 0, "first")
+    sheet.path.write_bytes(older)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", Mock(side_effect=PermissionError(13, "In use")))
+        with pytest.raises(UserError, match="If a spreadsheet has it open"):
+            answer(sheet, 1, "refused")
+    answer(sheet, 2, "later")
+    assert labels(sheet) == ["first", "", "later"]
 
 
 def test_a_copy_from_before_the_first_sitting_loses_no_answer(tmp_path):

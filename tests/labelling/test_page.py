@@ -203,6 +203,7 @@ def test_zooming_shows_a_large_photographs_own_pixels(page, start, tmp_path):
 
 
 def test_a_source_example_opens_large_beside_the_picture(page, start, stripes_run, file):
+    page.set_viewport_size({"width": 1280, "height": 800})
     start(anyshift.load(stripes_run))
     name = look(page, ms=410)
     expect(page.locator("#classes img")).to_have_count(9)

@@ -101,9 +101,14 @@ def decode_with_size(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXEL
     return Decoded(np.array(square if square.mode == "RGB" else square.convert("RGB")), size)
 
 
-def decode_original(image: Any, decoding: Decoding, max_pixels: int = MAX_PIXELS) -> Image.Image:
-    """Decode as `decode` does, but to the whole upright RGB picture at its own size."""
-    return _read(image, decoding, max_pixels, None)[0].convert("RGB")
+def decode_original(
+    image: Any, decoding: Decoding, max_pixels: int = MAX_PIXELS, side: int | None = None
+) -> Image.Image:
+    """Decode as `decode` does, but to the whole upright RGB picture at its own size.
+
+    With a `side`, a large JPEG is reduced, which is quicker, to no less than four times that.
+    """
+    return _read(image, decoding, max_pixels, side)[0].convert("RGB")
 
 
 def in_region(picture: Image.Image, decoding: Decoding) -> Image.Image:

@@ -60,7 +60,7 @@ def find_pictures(paths: Sequence[str], cells: Sequence[str], among: ImageSet) -
     for row, match in lost.items():
         frame = FRAME_FRAGMENT.search(path := paths[row].removesuffix(REPLACED))
         files = by_name[Path(path).name] + by_size[match["size"]]
-        if file := next((file for file in files if _holds(file, match)), None):
+        if file := next((file for file in files if _holds(file, match)), ""):
             found[row] = file + (frame[0] if frame else "")
     return found
 

@@ -34,7 +34,7 @@ from anyshift.model.model import Model
 from anyshift.model.rows import Learnt
 from anyshift.training.source import training_split
 
-LONGEST_FILE_NAME = 60  # characters, of a copy
+LONGEST_FILE_NAME = 200  # bytes, of a copy
 LEARNT_ADVICE = (
     "Give images of other clips, patients or lots. If these only share their names or numbers with "
     "learnt ones, rename them."
@@ -91,7 +91,8 @@ def as_file(images: ImageSet, row: int, sheet: Path) -> str:
 def _copy(images: ImageSet, row: int) -> tuple[str, bytes]:
     """Return a name and the content for a file that holds an image at its own size."""
     name = "".join(x if x.isprintable() else "_" for x in Path(images.paths[row]).name)
-    name = re.sub(r'[\\:*?"<>|#]', "_", name)[-LONGEST_FILE_NAME:]
+    name = re.sub(r'[\\:*?"<>|#]', "_", name)
+    name = name.encode()[-LONGEST_FILE_NAME:].decode(errors="ignore")
     source = next(images.undecoded([row]))
     if isinstance(source, str | Path):
         return name, Path(source).read_bytes()

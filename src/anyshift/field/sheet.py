@@ -1,6 +1,6 @@
 """The label file as rows that can be added and answered, while others may be writing it too.
 
-Each change is also appended to a hidden journal beside the file, and each answer leaves a token of
+Each change is also noted in a hidden journal beside the file, and each answer leaves a token of
 its entry in its row. A spreadsheet that saves an older copy drops the newest tokens with their
 answers, and so those entries are applied again. A label that a person clears keeps its token.
 """
@@ -10,6 +10,7 @@ import logging
 import os
 import secrets
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -39,12 +40,13 @@ log = logging.getLogger(__name__)
 SAMPLING, RANDOM, CHOSEN, GIVEN, COLLECTED = "sampling", "random", "chosen", "given", "collected"
 DRAW_ORDER, SKIPPED = "draw_order", "skipped"  # the columns that say how far the labeller came
 LONGEST_WAIT = 60  # seconds, for another program's change to end
+SETTLING = 0.25  # seconds without a change, after which a spreadsheet has finished saving
 
 Cells = Mapping[str, str]  # some values of a row, by their columns
 
 
 class Entry(TypedDict):
-    """One line of the journal."""
+    """One change, as the journal holds it."""
 
     token: str  # empty, if the rows were added
     first: str  # the file's first path, by which a copy from before any answer is recognised
@@ -72,6 +74,7 @@ class Sheet:
         self._journal = journal_of(self.path)
         self._lock = FileLock(self._journal.with_suffix(".lock"), LONGEST_WAIT, mode=0o666)
         self._saved = "path,label\r\n".encode(self.manifest.encoding or "utf-8")
+        self._complete = False  # whether the file is known to hold the journal's answers
         self._parse(self._saved)
         self.refresh()
 
@@ -93,10 +96,14 @@ class Sheet:
 
     def refresh(self) -> None:
         """Read the file if another program has changed it, and put back any answers it lost."""
-        if self._read() and self._lost():
+        self._read()
+        if not self._complete and self._lost():
             with self._locked():
-                self._read()
+                time.sleep(SETTLING)
+                while self._read():
+                    time.sleep(SETTLING)
                 self._restore(self._lost())
+        self._complete = True
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -107,25 +114,24 @@ class Sheet:
 
     def add(self, pictures: Sequence[tuple[str, str]], sampling: str) -> None:
         """Add a row with an empty label for each file and its id. Call it while `changing`."""
-        rows = [{"path": file, SAMPLING: sampling, PICTURE_ID: key} for file, key in pictures]
+        rows: list[Cells] = [{"path": x, SAMPLING: sampling, PICTURE_ID: y} for x, y in pictures]
         if sampling == RANDOM:
-            for number, cells in enumerate(rows, self._number_draws() + 1):
-                cells[DRAW_ORDER] = str(number)
-        self._drop_foreign_journal()
+            numbered = enumerate(rows, self._number_draws() + 1)
+            rows = [{**cells, DRAW_ORDER: str(number)} for number, cells in numbered]
+        entries = self._entries()
         for cells in rows:
             self._append(cells)
-        self._save("", rows, [], {})
+        self._save(entries, "", rows, [], {})
 
     def answer(self, answers: Mapping[int, Cells], keys: Cells) -> None:
         """Set cells of some rows. Call it while `changing`."""
         paths, ids, labels = map(self.column, ("path", PICTURE_ID, "label"))
-        self._drop_foreign_journal()
-        token, rows = secrets.token_hex(3), list[Cells]()
+        token, rows, entries = secrets.token_hex(3), list[Cells](), self._entries()
         for row, cells in answers.items():
             key = id_in(ids[row]) or cells.get(PICTURE_ID, "")
             rows.append({**cells, "path": paths[row], PICTURE_ID: f"{key}.{token}"})
             self._set(row, rows[-1])
-        self._save(token, rows, [labels[row] for row in answers], keys)
+        self._save(entries, token, rows, [labels[row] for row in answers], keys)
 
     def _number_draws(self) -> int:
         """Return the last number of the random draw. A draw without numbers gets them first."""
@@ -182,7 +188,7 @@ class Sheet:
             )
         places |= box_columns(table.grid.header, places.values(), name)
         self._table, self._places, self._saved = table, places, raw
-        self._continues = False  # whether the journal is known to be this file's
+        self._complete = False
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -198,53 +204,43 @@ class Sheet:
         except Timeout:
             raise UserError(f"{self.path}: another `anyshift label` is still writing it.") from None
         except OSError as error:
-            raise UserError(f"{self.path}: cannot write it: {error.strerror}.") from error
+            raise UserError(
+                f"{self.path}: cannot write it: {error.strerror}. If a spreadsheet has it open, "
+                "close it there."
+            ) from error
 
     def _write(self) -> None:
         raw, file = self._table.to_bytes(), self.path.resolve()
         if file.exists():
             file.open("r+b").close()  # replacing it would get around its being read-only
-        with atomic(file) as temporary:
-            _create_like(temporary, file)
-            temporary.write_bytes(raw)
+        _replace(file, raw, like=file)
         self._saved = raw
 
-    def _save(self, token: str, rows: Sequence[Cells], before: list[str], keys: Cells) -> None:
-        first = next(iter(self.column("path")), "")
-        line = json.dumps(
-            Entry(token=token, first=first, rows=list(rows), before=before, keys=keys)
-        )
+    def _save(
+        self, entries: list[Entry], token: str, rows: list[Cells], before: list[str], keys: Cells
+    ) -> None:
         self._write()
-        if not self._journal.exists():
-            _create_like(self._journal, self.path)
-        with self._journal.open("a", encoding="ascii") as journal:
-            journal.write(f"\n{line}")  # on a new line, even after one that was cut short
+        first = next(iter(self.column("path")), "")
+        entries.append(Entry(token=token, first=first, rows=rows, before=before, keys=keys))
+        _replace(self._journal, json.dumps(entries).encode(), like=self.path)
 
     def _entries(self) -> list[Entry]:
-        entries = []
-        with suppress(FileNotFoundError, PermissionError):
-            for line in self._journal.read_bytes().splitlines():
-                with suppress(ValueError):
-                    entries.append(json.loads(line))
-        return entries
-
-    def _is_journalled(self, entries: Sequence[Entry]) -> bool:
-        """Tell whether the entries are of this file, and not of another that had its name."""
+        """Return the journal, unless it is of another file that had this name."""
+        try:
+            entries: list[Entry] = json.loads(self._journal.read_bytes())
+        except (FileNotFoundError, PermissionError, ValueError):
+            return []
         known = {entry["first"] for entry in entries}
         known |= {cells["path"] for entry in entries for cells in entry["rows"]}
-        return not known.isdisjoint(self.column("path"))
-
-    def _drop_foreign_journal(self) -> None:
-        if not (self._continues or self._is_journalled(self._entries())):
-            self._journal.unlink(missing_ok=True)
-        self._continues = True
+        return [] if known.isdisjoint(self.column("path")) else entries
 
     def _lost(self) -> list[Entry]:
         """Return the entries after the newest answer that the file has, if any is an answer."""
         entries, tokens = self._entries(), {x.partition(".")[2] for x in self.column(PICTURE_ID)}
-        held = [at for at, entry in enumerate(entries) if entry["token"] in tokens - {""}]
+        tokens.discard("")
+        held = [at for at, entry in enumerate(entries) if entry["token"] in tokens]
         later = entries[max(held, default=-1) + 1 :]
-        return later if self._is_journalled(entries) and any(x["token"] for x in later) else []
+        return later if any(entry["token"] for entry in later) else []
 
     def _restore(self, entries: Sequence[Entry]) -> None:
         """Apply entries again. A label that was typed into the older copy stays."""
@@ -278,12 +274,15 @@ class Sheet:
         return self._table.rows[row][self._places[name]] if name in self._places else ""
 
 
-def _create_like(new: Path, old: Path) -> None:
-    """Create an empty file with the permissions of `old`, and with its owners if that may be."""
-    new.touch()
-    if old.exists():
-        status = old.stat()
-        for owners in ((-1, status.st_gid), (status.st_uid, -1)):
-            with suppress(PermissionError, AttributeError):  # Windows has no `chown`
-                os.chown(new, *owners)
-        shutil.copystat(old, new)
+def _replace(file: Path, content: bytes, like: Path) -> None:
+    """Write a file with the permissions of `like`, and with its owners if the system allows."""
+    with atomic(file) as temporary:
+        temporary.touch()
+        if like.exists():
+            status = like.stat()
+            for owners in ((-1, status.st_gid), (status.st_uid, -1)):
+                with suppress(OSError, AttributeError):  # Windows has no `chown`
+                    os.chown(temporary, *owners)
+            with suppress(OSError):  # some file systems, such as FAT, have no permissions
+                shutil.copystat(like, temporary)
+        temporary.write_bytes(content)

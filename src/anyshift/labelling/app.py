@@ -14,7 +14,7 @@ from anyshift.core.errors import UserError
 from anyshift.core.style import style_sheet
 from anyshift.field.choose import FIRST_ROUND, ROUND
 from anyshift.field.sheet import CHOSEN, RANDOM
-from anyshift.labelling.pictures import Size, encoded, source_examples
+from anyshift.labelling.pictures import Size, encoded, read_picture, source_examples
 from anyshift.labelling.session import Answer, Session
 
 LOOPBACK = ("127.0.0.1", "localhost", "::1")
@@ -111,14 +111,14 @@ def create_app(session: Session, goal: Goal, next_command: Callable[[], str]) ->
 
     @app.get("/picture/{image}")
     def picture(image: int, size: Size = "screen") -> Response:
-        return _picture_response(session.picture(image), size, "private, max-age=3600")
+        return _picture_response(session.picture(image, size), size, "private, max-age=3600")
 
     @app.get("/example/{number}")
     def example(number: int, name: str, size: Size = "screen") -> Response:
         if not 0 <= number < len(examples.get(name, ())):
             raise HTTPException(404, "The source has no such example.")
         with reading:
-            original = examples[name].original(number)
+            original = read_picture(examples[name], number, size)
         return _picture_response(original, size, "no-cache")
 
     @app.get("/style.css")

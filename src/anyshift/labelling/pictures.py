@@ -5,7 +5,8 @@ from typing import Literal
 
 from PIL import Image
 
-from anyshift.data import ImageSet
+from anyshift.data import ImageSet, UnreadableImage
+from anyshift.data.decoding import decode_original
 from anyshift.data.sampling import content_order
 from anyshift.model.model import Model
 from anyshift.training.source import source_of
@@ -13,6 +14,7 @@ from anyshift.training.source import source_of
 Size = Literal["small", "screen", "full"]
 
 LONGEST_SIDES = {"small": 512, "screen": 2048}  # pixels
+DECODED_SIDES = {"small": 128, "screen": 350, "full": None}  # as `decode_original` takes them
 LOSSLESS_SIDE = 640  # a larger picture is sent as JPEG, which is quicker, until someone zooms in
 EXAMPLES = 3  # of each class
 
@@ -27,6 +29,13 @@ def source_examples(model: Model) -> dict[str, ImageSet]:
         name: images.subset(order[images.labels[order] == label][:EXAMPLES])
         for label, name in enumerate(images.classes)
     }
+
+
+def read_picture(images: ImageSet, row: int, size: Size) -> Image.Image:
+    """Return an image from its source, in its own shape and with enough pixels for `size`."""
+    if isinstance(source := next(images.undecoded([row])), UnreadableImage):
+        raise source
+    return decode_original(source, images.decoding, side=DECODED_SIDES[size])
 
 
 def encoded(picture: Image.Image, size: Size) -> tuple[bytes, str]:

@@ -28,6 +28,7 @@ from anyshift.field.samples import as_file, sample_order
 from anyshift.field.sheet import CHOSEN, RANDOM, SAMPLING, SKIPPED, Sheet
 from anyshift.field.update import field_space, rows_in_field
 from anyshift.labelling.keys import assign_keys
+from anyshift.labelling.pictures import Size, read_picture
 from anyshift.model.model import Model, read_inputs
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt, image_ids
@@ -90,6 +91,7 @@ class Session:
         require_readable(self.field)
         self._ids, self._device = image_ids(self.field), device
         self._items: dict[tuple[str, str], Item | None] = {}  # by a row's path and picture id
+        self._row_keys: list[tuple[str, str]] = []
         self._copies, self._vectors = CopyFilter(), dict[int, np.ndarray]()
         self._version, self._listed, self._keys = "", dict[int, Listed](), sheet.last_keys()
         self._lock, self._choosing = threading.RLock(), threading.Lock()
@@ -133,8 +135,7 @@ class Session:
                 given = {"label": label, SKIPPED: "yes" * (answer.skipped and not label)}
                 if "mark" in answer.model_fields_set:
                     given |= _mark_cells(answer.mark, item.size)
-                given[PICTURE_ID] = item.picture_id or picture_id(item.file)
-                cells |= dict.fromkeys(rows, given)
+                cells |= {row: given | {PICTURE_ID: self._picture_id(row)} for row in rows}
             if cells:
                 used = dict.fromkeys([*classes, *filter(None, names.values())])
                 self.sheet.answer(cells, assign_keys(list(used), self._keys))
@@ -163,15 +164,14 @@ class Session:
             for key, x in self.listed().items()
         ]
 
-    def picture(self, image: int) -> Image.Image:
-        """Return a listed image at its own size."""
+    def picture(self, image: int, size: Size) -> Image.Image:
         if image not in (listed := self.listed()):
             raise UserError(f"{self.sheet.path} no longer lists this image.")
         item = listed[image].item
         if mark_replaced([item.file], [item.picture_id]) != [item.file]:
             raise UserError(f"{item.file}: another picture has taken its name.")
         with self._reading:
-            return item.images.original(item.row)
+            return read_picture(item.images, item.row, size)
 
     def _draw(self, count: int, before: Mapping[int, Listed]) -> list[int]:
         """Go on with the random order. A picture is drawn once for each file that holds it."""
@@ -244,9 +244,19 @@ class Session:
             dict.fromkeys([*self.model.classes, *(x for x in self._keys if x in new), *new])
         )
 
+    def _picture_id(self, row: int) -> str:
+        """Return the picture id of a listed row. One of the user's own rows gets it now."""
+        item = self._items[key := self._row_keys[row]]
+        assert item, "the row is listed"
+        item = item._replace(picture_id=item.picture_id or picture_id(item.file))
+        self._items[key[0], item.picture_id] = item
+        return item.picture_id
+
     def _read_rows(self) -> dict[int, Listed]:
         column = self.sheet.column
-        keys = list(zip(column("path"), map(id_in, column(PICTURE_ID)), strict=True))
+        keys = self._row_keys = list(
+            zip(column("path"), map(id_in, column(PICTURE_ID)), strict=True)
+        )
         self._index([key for key in dict.fromkeys(keys) if key[0] and key not in self._items])
         labels, skipped, sampling = map(column, ("label", SKIPPED, SAMPLING))
         spelling = {name: name and self._spelled(name) for name in set(labels)}

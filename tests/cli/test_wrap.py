@@ -62,11 +62,13 @@ def test_a_timm_folder_keeps_its_arguments_and_needs_a_size_that_it_does_not_sta
 def test_a_transformers_folder_becomes_a_model(command, tmp_path):
     network = save_encoder("vit", tmp_path / "vit").requires_grad_(False)
     edit_config(tmp_path / "vit", id2label={"1": "dog", "0": "cat"}, label2id={"cat": 0, "dog": 1})
+    processor = tmp_path / "vit" / "preprocessor_config.json"
+    processor.write_text(json.dumps(json.loads(processor.read_text()) | {"resample": 3}))
     line = ["wrap", tmp_path / "vit", "--out", tmp_path / "run"]
     assert "in another order: cat, dog" in command(*line, "--classes", "dog,cat")[2]
     assert command(*line)[0] == 0
     model = anyshift.load(tmp_path / "run")
-    assert model.classes == ("cat", "dog")
+    assert model.classes == ("cat", "dog") and model.decoding.interpolation == "bicubic"
     assert model.predict_proba(PIXELS) == pytest.approx(network(X).logits.softmax(1), abs=1e-5)
     assert str(tmp_path) not in (tmp_path / "run" / "model.json").read_text()
     edit_config(tmp_path / "vit", problem_type="multi_label_classification")

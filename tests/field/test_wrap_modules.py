@@ -17,6 +17,7 @@ from torch import nn
 
 import anyshift
 from anyshift import UserError
+from anyshift.encoders.backbones.blueprints import OwnCode, make_blueprint
 
 CLASSES = ["a", "b", "c"]
 INPUT = {"size": 16, "mean": 0, "std": 1}
@@ -295,6 +296,11 @@ def test_a_changed_library_model_opens_without_its_code(make, bands, name, tmp_p
     assert model.predict_proba(list(pixels.repeat(3 // bands, -1))) == pytest.approx(
         expected, abs=1e-3
     )
+
+
+def test_the_blocks_of_a_library_model_are_not_taken_for_whole_models():
+    with pytest.raises(OwnCode):
+        make_blueprint(torchvision.models.regnet_x_400mf().trunk_output[0])
 
 
 def test_a_saved_blueprint_cannot_have_a_file_opened(tmp_path, monkeypatch):

@@ -11,10 +11,11 @@ A blueprint has one of three forms.
 
 import inspect
 import json
+import re
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, get_type_hints
 
 import timm
 import torch
@@ -46,9 +47,11 @@ def make_blueprint(module: nn.Module) -> Blueprint:
         with suppress(Exception):  # a guess that is wrong may fail in any way
             with _Weightless() if blueprint["library"] == "torchvision" else nullcontext():
                 twin = build(blueprint)
+            if type(twin) is not type(module):
+                continue
             blueprint |= {"layers": {}, "attributes": {}}
             _note_changes(twin, module, "", blueprint)
-            if type(twin) is type(module) and _shapes(_changed(twin, blueprint)) == _shapes(module):
+            if _shapes(_changed(twin, blueprint)) == _shapes(module):
                 found.append(blueprint)
     if not found:
         raise OwnCode
@@ -120,7 +123,7 @@ def without_loading(options: Mapping[str, Any]) -> dict[str, Any]:
 def _library_models(module: Any) -> Iterator[Blueprint]:
     """Yield each library model that `module` may have started as."""
     home = type(module).__module__
-    if home.startswith("transformers."):
+    if home.startswith("transformers.") and hasattr(module, "config"):
         config = json.loads(module.config.to_json_string(use_diff=False))
         options = config | {"_name_or_path": "", "architectures": [type(module).__name__]}
         yield {"library": "transformers", "name": type(module).__name__, "options": options}
@@ -134,7 +137,7 @@ def _library_models(module: Any) -> Iterator[Blueprint]:
     elif home.startswith("torchvision.models."):
         options = {"image_size": module.image_size} if hasattr(module, "image_size") else {}
         for name in torchvision.models.list_models(torchvision.models):
-            if torchvision.models.get_model_builder(name).__module__ == home:
+            if get_type_hints(torchvision.models.get_model_builder(name))["return"] is type(module):
                 yield {"library": "torchvision", "name": name, "options": options}
 
 
@@ -213,4 +216,8 @@ class _Weightless(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = (kwargs or {}) | ({"device": "meta"} if func is torch.empty else {})
+        target = args[0] if args else kwargs.get("tensor")
+        in_place = re.fullmatch(r"[a-z_]+[a-z]_", getattr(func, "__name__", ""))
+        if in_place and getattr(target, "is_meta", False):  # initialising it would take seconds
+            return target
         return func(*args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import timm
+from PIL.Image import Resampling
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from torch import Tensor, nn
 
@@ -90,6 +91,7 @@ def _of_processor(name: str, channels: int) -> dict[str, Any]:
         return {}
     # The processor of a grey model refuses the colours by which any other is measured.
     found = (from_settings(settings, 0) if channels == 1 else read_preprocessing(name))._asdict()
+    found["interpolation"] = "bicubic" if settings.get("resample") == Resampling.BICUBIC else None
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
     if isinstance(size := crop or settings.get("size"), dict) and "width" in size:
         found["size"] = size.get("height", size["width"]), size["width"]

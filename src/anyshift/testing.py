@@ -48,9 +48,9 @@ def stripes(count: int, seed: int = 0) -> ImageSet:
 
     Parameters
     ----------
-    count : int
+    count
         The number of images. The three classes take turns.
-    seed : int, default 0
+    seed
         The seed of the stripes' phases, the noise and the `subgroup` column.
 
     Returns
@@ -92,13 +92,13 @@ def check_method(
 
     Parameters
     ----------
-    name : str
+    name
         The method's or part's name, as for `--method`.
-    backbone : str, default "test_resnet"
+    backbone
         A timm model, built without a download. One that the method cannot use raises `UserError`.
-    settings : mapping, optional
+    settings
         Training settings, with keys as for `--set`.
-    epochs : int, default 10
+    epochs
         The epochs in which the method must reach 80% on `stripes`.
 
     Examples
@@ -191,11 +191,11 @@ def check_adapter(
 
     Parameters
     ----------
-    name : str
+    name
         The adapter's name, as for `--adapt`.
-    backbone : str, default "test_resnet"
+    backbone
         A timm model, built without a download. One that the adapter cannot use raises `UserError`.
-    settings : mapping, optional
+    settings
         The adapter's settings, such as `{"lr": 1e-4}`.
 
     Examples

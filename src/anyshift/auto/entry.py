@@ -48,17 +48,24 @@ def train(
     ----------
     data
         Any labelled source, such as a folder of class folders, or a list of sources.
-    out, overwrite
-        The folder for the model, and whether another run there may be replaced.
-    config, settings, **keywords
-        Any of `anyshift list settings`. Keywords such as `size=64` are laid over `settings`, such
-        as `{"l2gp.alpha": 0.5}`, and those over the TOML file `config`. `backbone` may be your
+    out
+        The folder for the model.
+    overwrite
+        Whether another run in `out` may be replaced.
+    config
+        A TOML file of settings.
+    settings
+        Any of `anyshift list settings`, such as `{"l2gp.alpha": 0.5}`. They are laid over `config`.
+    **keywords
+        Further settings, such as `size=64`, which are laid over `settings`. `backbone` may be your
         own `nn.Module` that returns features. The default `method` is `auto`, which takes a
         `budget` such as `"10m"`, a `min_speed` in images a second, and unlabelled `field` images to
         adapt to, with their `shares` as for `predict`. If you name no method but say how to train,
         with `epochs` for instance, it is `erm`.
-    device, strict
-        As for `predict`.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     checkpoint_seconds
         The longest time between checkpoints.
     tensorboard

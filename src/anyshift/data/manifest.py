@@ -17,8 +17,10 @@ class Manifest(os.PathLike[str]):
     ----------
     path
         The label file. For a folder or an archive, the options apply to the label files inside it.
-    path_column, label_column
-        The column of images and the column of true labels, by name or by number from 1.
+    path_column
+        The column of images, by name or by number from 1.
+    label_column
+        The column of true labels, by name or by number from 1.
     group_column
         The column of patients, lots or the like, each of which stays on one side of every split.
         By default, groups are inferred from columns, folders and file names. `none` infers none.

@@ -33,11 +33,11 @@ def fetch(name: str, root: str | Path | None = None, source: str | Path | None =
 
     Parameters
     ----------
-    name : str
+    name
         A benchmark of `anyshift list benchmarks`, or the data set `"cifar10-c"`.
-    root : str or Path, optional
+    root
         The folder of data sets. By default it is `datasets/` in anyshift's cache.
-    source : str or Path, optional
+    source
         A mirror's URL or an archive on disk, to use in place of the publisher's address.
 
     Returns

@@ -44,8 +44,12 @@ class Comparison(Tabular):
     ----------
     models
         Their names. Each is set against the first.
-    overall, classes, domains
-        The figures on all images, on each class, and on each domain if there are several.
+    overall
+        The figures on all images.
+    classes
+        The figures on each class.
+    domains
+        The figures on each domain, if there are several.
     balanced_accuracy
         Each model's mean recall over the classes of the images.
     abstained
@@ -95,8 +99,14 @@ def compare(
         A labelled source, or a list of them, each of which is then a domain.
     site
         One or more sites, which are taken from every model that has them.
-    map, batch_size, device, strict
-        As for `evaluate`.
+    map
+        The model's class for each label that is named otherwise, as for `evaluate`.
+    batch_size
+        How many images pass through the network at once.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
 
     Returns
     -------

@@ -100,8 +100,24 @@ def evaluate(
 
     Parameters
     ----------
-    run, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
-        As for `predict`.
+    run
+        A model, or its folder.
+    site
+        The site that answers. By default, it is the one that was written last.
+    adapt
+        A test-time adapter, as for `anyshift.predict`.
+    shares
+        Each class's share of the images, as for `anyshift.predict`.
+    adapter_settings
+        The adapter's settings.
+    batch_size
+        How many images the adapter sees at once.
+    seed
+        The seed of the images' order and of the corruptions.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     *targets
         Labelled sources. Each is scored on its own, with a fresh adapter.
     order
@@ -111,9 +127,10 @@ def evaluate(
     map
         The model's class for each label that is named otherwise: a mapping such as
         `{"kitten": "cat"}`, texts such as `"kitten=cat"`, or a file of such pairs.
-    corrupt, frost
-        Corruptions such as `["fog:3", "snow"]`, whose copies are scored in each target's place,
-        and a folder of photographs for the corruption `frost`.
+    corrupt
+        Corruptions such as `["fog:3", "snow"]`, whose copies are scored in each target's place.
+    frost
+        A folder of photographs for the corruption `frost`.
 
     Returns
     -------

@@ -71,10 +71,14 @@ def export(
 
     Parameters
     ----------
-    run, site
-        As for `predict`. The file holds that site alone.
-    out, overwrite
-        The `.onnx` file to write, and whether it may replace anything but an earlier export.
+    run
+        A model, or its folder.
+    site
+        The one site that the file holds. By default, it is the one that was written last.
+    out
+        The `.onnx` file to write.
+    overwrite
+        Whether `out` may replace anything but an earlier export.
     int8
         Whether to use 8-bit weights and arithmetic. This needs `data`. A model that runs in int8
         itself, as the default does, is always written with that same arithmetic.

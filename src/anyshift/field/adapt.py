@@ -41,10 +41,28 @@ def adapt(
 
     Parameters
     ----------
-    run, *images, shares, adapt, adapter_settings, batch_size, seed, device, strict
-        As for `predict`. The default adapter, `auto`, needs `shares`.
-    out, overwrite
-        The folder for the new model, and whether a model there may be replaced.
+    run
+        A model, or its folder.
+    *images
+        Unlabelled images from the field, as for `predict`.
+    shares
+        Each class's share of the images, as for `anyshift.predict`.
+    adapt
+        The test-time adapter. The default, `auto`, needs `shares`.
+    adapter_settings
+        The adapter's settings.
+    batch_size
+        How many images the adapter sees at once.
+    seed
+        The seed of the order in which the adapter sees the images.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
+    out
+        The folder for the new model.
+    overwrite
+        Whether a model in `out` may be replaced.
     site
         The site to write. The others stay as they are, and a new one starts from the model as it
         was trained. By default it is the site that answers or, in place of `source`, `field`.

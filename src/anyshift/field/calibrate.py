@@ -51,14 +51,24 @@ def calibrate(
 
     Parameters
     ----------
-    run, *images, seed, device, strict
-        As for `predict`. The images are the field that the sample was drawn from.
+    run
+        A model, or its folder.
+    *images
+        The field that the sample was drawn from, as for `predict`.
+    seed
+        The seed of the order in which the images are scored.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     labels
         The random sample that `estimate` or `label(random=True)` wrote, with its labels filled in.
         In a list, it may be joined by images that were collected by class, as from a scrap bin: a
         folder of class folders, or a label file. Those count for their class's recall alone.
-    out, overwrite
-        The folder for the new model, and whether a model there may be replaced.
+    out
+        The folder for the new model.
+    overwrite
+        Whether a model in `out` may be replaced.
     site
         As for `adapt`.
     max_error

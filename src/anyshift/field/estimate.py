@@ -101,13 +101,33 @@ def estimate(
 
     Parameters
     ----------
-    run, *images, site, adapt, adapter_settings, batch_size, seed, device, strict
-        As for `predict`.
+    run
+        A model, or its folder.
+    *images
+        Any sources of images, as for `anyshift.predict`.
+    site
+        The site that answers. By default, it is the one that was written last.
+    adapt
+        A test-time adapter, as for `anyshift.predict`.
+    adapter_settings
+        The adapter's settings.
+    batch_size
+        How many images the adapter sees at once.
+    seed
+        The seed of the sample, and of the order in which an adapter sees the images.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     shares
         Each class's share of the images, as for `predict`. It needs no adapter here: answers whose
         shares differ from these must be wrong, which improves an estimate without labels.
-    sample, sample_size, overwrite
-        A CSV file for a random sample to label, its length, and whether it may replace a file.
+    sample
+        A CSV file in which to write a random sample to label.
+    sample_size
+        The number of images in that sample.
+    overwrite
+        Whether `sample` may replace a file.
     labels
         That file with its labels filled in, which makes the interval an exact one. Labels that
         were not drawn at random, and those that the model has learnt from, are left out.

@@ -48,8 +48,12 @@ def fit_operating_point(
 
     Parameters
     ----------
-    held_out, labels, in_field
-        The labelled images' held-out scores, their classes, and whether each is part of the field.
+    held_out
+        The labelled images' held-out scores.
+    labels
+        Their classes.
+    in_field
+        Whether each is part of the field.
     unlabelled
         The scores of the rest of the field. Each row of scores sums to 0.
     source_gaps

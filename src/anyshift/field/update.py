@@ -60,15 +60,24 @@ def update(
 
     Parameters
     ----------
-    run, *images, seed, device, strict
-        As for `predict`. The images are the field, whose own labels are ignored. The fit draws
-        nothing at random, so every seed gives the same model.
+    run
+        A model, or its folder.
+    *images
+        The field, as for `predict`. Any labels that its images carry are ignored.
+    seed
+        The fit draws nothing at random, so every seed gives the same model.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     labels
         A label file, such as the one that `label` writes, or a folder of class folders, or a list
         of these. Images from outside the field, such as known defects, teach their class and leave
         the field's class shares alone. A name that the model lacks becomes a new class.
-    out, overwrite
-        The folder for the new model, and whether a model there may be replaced.
+    out
+        The folder for the new model.
+    overwrite
+        Whether a model in `out` may be replaced.
     site
         As for `adapt`.
     max_false_alarms

@@ -46,8 +46,16 @@ def label(
 
     Parameters
     ----------
-    run, *images, site, device, strict
-        As for `predict`. Any labels that the images carry are ignored.
+    run
+        A model, or its folder.
+    *images
+        The field, as for `predict`. Any labels that its images carry are ignored.
+    site
+        The site that answers. By default, it is the one that was written last.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
     labels
         A CSV file with the columns `path` and `label`. If it exists, it is continued, and no
         other cell of it changes.

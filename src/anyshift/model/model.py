@@ -163,10 +163,32 @@ class Model:
 
         Parameters
         ----------
-        *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
-            As for `anyshift.predict`.
-        min_confidence, max_novelty, details, maps
-            As for `anyshift.predict`.
+        *images
+            Any sources of images, as for `anyshift.predict`.
+        site
+            The site that answers. By default, it is the model's own `site`.
+        adapt
+            A test-time adapter, as for `anyshift.predict`.
+        shares
+            Each class's share of the images, as for `anyshift.predict`.
+        adapter_settings
+            The adapter's settings.
+        batch_size
+            How many images the adapter sees at once.
+        seed
+            The seed of the order in which the adapter sees the images.
+        device
+            `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        strict
+            Whether an unreadable image is an error.
+        min_confidence
+            An answer is withheld below this calibrated confidence.
+        max_novelty
+            An answer is withheld above this novelty.
+        details
+            Whether to give each answer's details, as for `anyshift.predict`.
+        maps
+            A folder for heat maps, as for `anyshift.predict`.
 
         Returns
         -------
@@ -216,8 +238,24 @@ class Model:
 
         Parameters
         ----------
-        *images, site, adapt, shares, adapter_settings, batch_size, seed, device, strict
-            As for `anyshift.predict`.
+        *images
+            Any sources of images, as for `anyshift.predict`.
+        site
+            The site that answers. By default, it is the model's own `site`.
+        adapt
+            A test-time adapter, as for `anyshift.predict`.
+        shares
+            Each class's share of the images, as for `anyshift.predict`.
+        adapter_settings
+            The adapter's settings.
+        batch_size
+            How many images the adapter sees at once.
+        seed
+            The seed of the order in which the adapter sees the images.
+        device
+            `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        strict
+            Whether an unreadable image is an error.
 
         Returns
         -------
@@ -247,8 +285,16 @@ class Model:
 
         Parameters
         ----------
-        *images, site, batch_size, device, strict
-            As for `anyshift.predict`.
+        *images
+            Any sources of images, as for `anyshift.predict`.
+        site
+            The site that answers. By default, it is the model's own `site`.
+        batch_size
+            How many images pass through the network at once.
+        device
+            `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+        strict
+            Whether an unreadable image is an error.
 
         Returns
         -------

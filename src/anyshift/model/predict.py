@@ -46,25 +46,33 @@ def predict(
     *images
         Files, folders, manifests, archives, PIL images, arrays, open files, a pandas Series or
         DataFrame, a torch data set, or any iterable of images.
-    out, overwrite
-        A CSV file to write as well, and whether it may replace anything but earlier predictions.
+    out
+        A CSV file to write as well.
+    overwrite
+        Whether `out` may replace anything but earlier predictions.
     site
         The site that answers. By default, it is the one that was written last.
-    adapt, adapter_settings
-        A test-time adapter and its settings. It surveys all of the images, and then answers them
-        as one shuffled stream.
+    adapt
+        A test-time adapter. It surveys all of the images, and then answers them as one shuffled
+        stream.
+    adapter_settings
+        The adapter's settings.
     shares
         For the adapter `auto`, each class's share of the images: `"even"`, `"source"`, a text such
         as `"good=0.95,scratch=0.05"`, or a mapping. Classes that are left out share what remains.
-    batch_size, seed
-        How many images the adapter sees at once, and the seed of their order.
+    batch_size
+        How many images the adapter sees at once.
+    seed
+        The seed of the order in which the adapter sees the images.
     device
         `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     strict
         Whether an unreadable image is an error. Otherwise it keeps its row, with the cause.
-    min_confidence, max_novelty
-        An answer is withheld below this calibrated confidence, or above this novelty. A rule that
-        `calibrate` stored in the model always applies.
+    min_confidence
+        An answer is withheld below this calibrated confidence.
+    max_novelty
+        An answer is withheld above this novelty. Whatever these two limits are, a rule that
+        `calibrate` stored in the model applies.
     details
         Whether to add the probability of every class and, to the table, each image's novelty.
     maps
@@ -120,8 +128,20 @@ def embed(
 
     Parameters
     ----------
-    run, *images, site, batch_size, device, strict, overwrite
-        As for `predict`.
+    run
+        A model, or its folder.
+    *images
+        Any sources of images, as for `anyshift.predict`.
+    site
+        The site that answers. By default, it is the one that was written last.
+    batch_size
+        How many images pass through the network at once.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
+    strict
+        Whether an unreadable image is an error.
+    overwrite
+        Whether `out` may replace anything but earlier embeddings.
     out
         An `.npz` file to write as well, with the arrays `paths` and `embeddings`.
 

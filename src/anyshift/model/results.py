@@ -28,8 +28,10 @@ class Prediction:
     ----------
     path
         The input's file or, for one without a name, its place, such as `images[3]`.
-    label, confidence
-        The class and its calibrated probability. An unreadable input has neither.
+    label
+        The class. An unreadable input has none.
+    confidence
+        The calibrated probability of that class.
     error
         Why the input could not be read.
     guess

@@ -49,12 +49,26 @@ def write_report(
     ----------
     source
         A model, or the folder of a run or of a study.
-    out, overwrite
-        The `.html` file to write, and whether it may replace anything but an earlier report.
+    out
+        The `.html` file to write.
+    overwrite
+        Whether `out` may replace anything but an earlier report.
     *targets
         Field images on which to judge a run. All, some or none of them may have labels.
-    site, adapt, adapter_settings, batch_size, seed, map, device
-        As for `evaluate`.
+    site
+        The site that answers. By default, it is the one that was written last.
+    adapt
+        A test-time adapter, as for `anyshift.predict`.
+    adapter_settings
+        The adapter's settings.
+    batch_size
+        How many images the adapter sees at once.
+    seed
+        The seed of the order in which the adapter sees the images.
+    map
+        The model's class for each label that is named otherwise, as for `evaluate`.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     shares
         As for `estimate`.
     backbone

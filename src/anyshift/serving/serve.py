@@ -49,12 +49,26 @@ def serve(
 
     Parameters
     ----------
-    run, adapt, shares, adapter_settings, min_confidence, max_novelty, device
-        As for `predict`. With an adapter, each named stream adapts on its own.
+    run
+        A model, or its folder.
+    adapt
+        A test-time adapter, with which each named stream adapts on its own.
+    shares
+        Each class's share of the images, as for `anyshift.predict`.
+    adapter_settings
+        The adapter's settings.
+    min_confidence
+        An answer is withheld below this calibrated confidence.
+    max_novelty
+        An answer is withheld above this novelty.
+    device
+        `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     site
         The site that answers a request without `?site=`. All of the model's sites are served.
-    host, port
-        Where to listen. Port 0 takes any free one.
+    host
+        The address to listen on.
+    port
+        The port to listen on, or 0 for any free one.
     token
         A secret that clients must send as a bearer token.
     log

@@ -69,33 +69,45 @@ def study(
 
     Parameters
     ----------
-    name : str or path
+    name
         The name of a built-in study, or a TOML file.
-    out : str or path
+    out
         The folder for runs, results and tables. Studies in one folder share their common runs.
-    data : str or path, optional
+    data
         The data root. For `compare`, it is your folder of `<domain>/<class>/` folders, or a list
         of your domains' folders.
-    scale : {"cpu", "paper"}
+    scale
         `cpu` is small, and `paper` follows the published protocol.
-    methods, rows, benchmarks, sources, seeds, adapters, streams : iterable, optional
-        Each narrows what is run. A method, seed or adapter that the study lacks is added to it.
-    settings : mapping, optional
+    methods
+        Run only these methods. One that the study lacks is added, and may be a `module:Class`.
+    rows
+        Run only the rows with these labels.
+    benchmarks
+        Run only these benchmarks.
+    sources
+        Train only on these sources.
+    seeds
+        Run only these seeds. One that the study lacks is added.
+    adapters
+        Use only these adapters. One that the study lacks is added.
+    streams
+        Feed only these streams.
+    settings
         A setting on an axis of a grid picks from it. Any other makes a variant with its own tables.
-    executor : {"local", "ray", "slurm"}
+    executor
         Where the runs take place.
-    executor_options : mapping, optional
+    executor_options
         Options for Ray or Slurm, such as `address` or `slurm_partition`.
-    workers : int or None
+    workers
         The number of runs at a time; None fills the machine. Local workers import your script, so
         put its work under `if __name__ == "__main__"`.
-    threads : int
+    threads
         The number of CPU threads for each run.
-    device : str
+    device
         The device to run on, such as `auto`, `cpu` or `cuda`.
-    dry_run : bool
+    dry_run
         Only estimate each run's time and disk, and write nothing.
-    tables_only : bool
+    tables_only
         Only rebuild the tables from the stored results, which needs no data or weights.
 
     Returns

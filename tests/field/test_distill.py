@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import logging
 
@@ -102,9 +103,10 @@ def test_the_student_keeps_the_sites_and_can_be_updated(stripes_run, field, tmp_
     assert "model-labelled" in (tmp_path / "student" / "README.md").read_text()
 
 
-def test_a_true_label_replaces_the_teachers_answer():
-    lesson = teaching.Lesson(("a", "b"), torch.tensor([[0.75, 0.25]] * 2), torch.tensor([1, -1]))
-    assert lesson.targets.tolist() == [[0, 1], [0.75, 0.25]]
+def test_a_true_label_corrects_the_teacher_with_its_usual_confidence():
+    probabilities = torch.tensor([[0.875, 0.125], [0.625, 0.375], [0.25, 0.75]])
+    lesson = teaching.Lesson(("a", "b"), probabilities, torch.tensor([1, 0, -1]))
+    assert lesson.targets.tolist() == [[0.25, 0.75], [0.625, 0.375], [0.25, 0.75]]
 
 
 def test_the_student_keeps_the_teachers_operating_point(stripes_run, field, tmp_path):
@@ -157,6 +159,15 @@ def test_a_method_fine_tunes_the_student_first(stripes_run, field, tmp_path, met
     assert len(student.network.copies) == 2 * (method == "iai")
     assert student.info["distilled"]["agreement"] > 0.7
     assert not (tmp_path / teaching.FINE_TUNING_FOLDER).exists()
+
+
+def test_a_teacher_whose_source_is_gone_teaches_from_the_field_alone(
+    stripes_run, field, tmp_path, caplog
+):
+    teacher = dataclasses.replace(anyshift.load(stripes_run), record={})
+    student = anyshift.distill(teacher, field, out=tmp_path)
+    assert "source cannot be found" in caplog.text
+    assert anyshift.evaluate(student, stripes(48, seed=3)).accuracy > 0.8
 
 
 def test_the_teacher_is_never_replaced(stripes_run):

@@ -55,7 +55,7 @@ def fast_model(
             Predictor(model, device=request.device),
             load_images(field, images.decoding),
         )
-        model = student_of(predictor, [field], small, images, settings, folder, options)
+        model = student_of(predictor, [field], small, source, settings, folder, options)
     else:
         request.say(
             "That speed costs accuracy at a new site. With images from there, train without "

@@ -20,7 +20,7 @@ from anyshift.data import Decoding, ImageSet, concatenate, require_readable
 from anyshift.data.loading import load_parts
 from anyshift.data.manifest import from_record
 from anyshift.data.names import format_list
-from anyshift.data.sampling import balanced_sample, content_order, random_order
+from anyshift.data.sampling import balanced_rows, content_order, random_order
 from anyshift.data.sources import read_sources
 from anyshift.encoders.devices import pick_device
 from anyshift.evaluation.metrics import class_report
@@ -29,7 +29,7 @@ from anyshift.field.samples import groups_of, read_sheet, sampling_marks
 from anyshift.field.sheet import CHOSEN
 from anyshift.model.model import Model, Run, load, open_model, with_site
 from anyshift.model.predictor import Predictor, open_predictor
-from anyshift.model.rows import MOST_SOURCE_ROWS, UNLABELLED, Learnt, image_ids
+from anyshift.model.rows import UNLABELLED, Learnt, image_ids
 from anyshift.model.shares import Shares
 from anyshift.model.site import SOURCE, Site
 from anyshift.training.distillation.students import (
@@ -41,13 +41,14 @@ from anyshift.training.distillation.students import (
 from anyshift.training.distillation.teaching import Lesson, teach
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.settings import TrainSettings
-from anyshift.training.source import source_of
+from anyshift.training.source import TrainingData, source_of
 from anyshift.training.train import Options
 
 log = logging.getLogger(__name__)
 
 LabelSource = str | PathLike[str]
 
+SOURCE_IMAGES = 400  # unless `limit` is set
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.2, 500  # of the field, which the student does not learn
 SMALL_DEFECTS = (
     "A fast model sees each image whole and shrunk, so it would miss the small defects that a "
@@ -145,7 +146,8 @@ def distill(
             small = concatenate(
                 load_parts(listed, _decoding(teacher, chosen), "all", teacher.classes, strict)
             )
-            source = _source(teacher, small.decoding.size, chosen.seed)
+            if (source := source_of(teacher, teacher.decoding.size)) is None:
+                log.warning("The teacher's source cannot be found. To use it, give it as images.")
             student = student_of(
                 predictor, parts, small, source, chosen, folder.path, options, samples
             )
@@ -159,7 +161,7 @@ def student_of(
     predictor: Predictor,
     parts: Sequence[ImageSet],
     field: ImageSet,
-    source: ImageSet | None,
+    source: TrainingData | None,
     settings: TrainSettings,
     folder: Path,
     options: Options,
@@ -176,7 +178,7 @@ def student_of(
     field
         The same images as one set, at the student's size.
     source
-        The teacher's source at the student's size, if it can be had.
+        The teacher's source, if it can be had.
     settings
         The student's, from `choose_student`.
     folder
@@ -187,23 +189,33 @@ def student_of(
         For some sites, the label files whose images the student must not learn.
     """
     teacher, large, samples = predictor.model, concatenate(parts), samples or {}
-    source = field.subset([]) if source is None else source
+    large_source, small_source = large.subset([]), field.subset([])
+    if source is not None:
+        large_source, small_source = (source.images(x.decoding.size) for x in (large, field))
+        rows = balanced_rows(large_source, settings.limit or SOURCE_IMAGES, settings.seed)
+        large_source, small_source = large_source.subset(rows), small_source.subset(rows)
     reader = replace(teacher, decoding=field.decoding)
     sheets = [read_sheet(x, reader, {}, field) for files in samples.values() for x in files]
-    held_out = _held_out(field, sheets, teacher.learnt.relates_to(large))
+    held_out = _held_out(
+        field, sheets, (teacher.learnt | Learnt.of(large_source)).relates_to(large)
+    )
     rows = content_order(field)
-    # An image of the source that is given again keeps its true label.
-    rows = rows[~held_out[rows] & ~np.isin(image_ids(field)[rows], image_ids(source))]
+    rows = rows[~held_out[rows]]
     if not len(rows):
         log.warning("All of these images are set aside, so the student learns the source alone.")
-    answers = {name: _probabilities(predictor, name, parts) for name in teacher.sites}
-    lessons = {}
+    answers, lessons = {}, {}
     for name, site in teacher.sites.items():
+        plain = Predictor(teacher.at_site(name), device=predictor.device)
         lessons[name] = Lesson(site.classes)
-        if len(rows) and (name != SOURCE or name == teacher.site or not len(source)):
+        if name != SOURCE or name == teacher.site or source is None:
+            answers[name] = _probabilities(predictor if name == teacher.site else plain, parts)
+        if name in answers and len(rows):
             labels = _true_labels(name, site, large, name == teacher.site)
-            lessons[name] = Lesson(site.classes, answers[name][rows], labels[rows])
-    student = teach(source, field.subset(rows), lessons, teacher.site, settings, folder, options)
+            at_source = plain.predict(large_source).probabilities
+            lessons[name] = Lesson(site.classes, answers[name][rows], labels[rows], at_source)
+    student = teach(
+        small_source, field.subset(rows), lessons, teacher.site, settings, folder, options
+    )
 
     sites = {}
     for name, site in student.sites.items():
@@ -217,7 +229,7 @@ def student_of(
     distilled = {
         "teacher": teacher.classifier.backbone.spec.name,
         "model_labelled_images": len(rows),
-        "source_images": len(source),
+        "source_images": len(small_source),
         "held_out_images": int(held_out.sum()),
         **_agreement(student, field.subset(held_out), answers[teacher.site][held_out], options),
     }
@@ -231,13 +243,6 @@ def _decoding(teacher: Model, settings: TrainSettings) -> Decoding:
     assert settings.size is not None, "the student has been chosen"
     interpolation = {"interpolation": teacher.decoding.interpolation}
     return settings.decoding(settings.size).model_copy(update=interpolation)
-
-
-def _source(teacher: Model, size: int, seed: int) -> ImageSet | None:
-    if (source := source_of(teacher, size)) is None:
-        log.warning("The teacher's source cannot be found. To use it, give it as images too.")
-        return None
-    return balanced_sample(source.images(size), MOST_SOURCE_ROWS, seed)
 
 
 def _samples(teacher: Model, given: list[LabelSource]) -> dict[str, Sequence[LabelSource]]:
@@ -254,7 +259,7 @@ def _held_out(field: ImageSet, sheets: Sequence[ImageSet], learnt: np.ndarray) -
     """Return which images the student must not learn. Related images go together.
 
     They are those of the samples, and then the first of a new random sample, up to a fifth.
-    None of them is one that the teacher has `learnt`.
+    None of them is related to one that is `learnt` in any case.
     """
     both = concatenate([field, *(x.subset(sampling_marks(x) != CHOSEN) for x in sheets)])
     groups = groups_of(both)
@@ -272,10 +277,7 @@ def _held_out(field: ImageSet, sheets: Sequence[ImageSet], learnt: np.ndarray) -
     return np.isin(groups, list(out))
 
 
-def _probabilities(predictor: Predictor, site: str, parts: Sequence[ImageSet]) -> Tensor:
-    """Return a site's probabilities. Only the site that answers uses the predictor's adapter."""
-    if site != predictor.model.site:
-        predictor = Predictor(predictor.model.at_site(site), device=predictor.device)
+def _probabilities(predictor: Predictor, parts: Sequence[ImageSet]) -> Tensor:
     found = []
     for images in parts:
         found.append(predictor.predict(images).probabilities)

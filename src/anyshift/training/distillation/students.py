@@ -35,7 +35,7 @@ FINE_TUNING: dict[str, Any] = {
 }
 FINE_TUNING |= {"optimizer": "adamw", "lr": 5e-4, "warmup": 0.1, "rescale": False}
 ABOUT_THE_IMAGES = ("keep_colour", "keep_orientation", *DECODING)
-_WITHOUT_FINE_TUNING = {"backbone", "weights", "size", "seed", "probe", *ABOUT_THE_IMAGES}
+_WITHOUT_FINE_TUNING = {"backbone", "weights", "size", "seed", "limit", *ABOUT_THE_IMAGES}
 
 
 def student_settings(values: Mapping[str, Any]) -> TrainSettings:

@@ -60,13 +60,21 @@ class Lesson:
     # The teacher's probabilities for the field images. Without them, the site learns the source.
     probabilities: Tensor | None = None
     labels: Tensor | None = None  # that people gave to those images, or `UNLABELLED`
+    at_source: Tensor | None = None  # the teacher's probabilities for the source images
 
     @property
     def targets(self) -> Tensor:
-        """The probabilities, with each true label in place of the teacher's answer."""
+        """The field's probabilities, with the true label wherever the teacher contradicts it.
+
+        That label gets the teacher's usual confidence. Certainty would outweigh all other images.
+        """
         assert self.probabilities is not None and self.labels is not None
-        true = F.one_hot(self.labels.clamp_min(0), len(self.classes)).float()
-        return torch.where((self.labels != UNLABELLED)[:, None], true, self.probabilities)
+        confidence, answers = self.probabilities.max(1)
+        usual, others = confidence.mean(), max(len(self.classes) - 1, 1)
+        true = F.one_hot(self.labels.clamp_min(0), len(self.classes)).bool()
+        wrong = (self.labels != UNLABELLED) & (self.labels != answers)
+        corrected = torch.where(true, usual, (1 - usual) / others)
+        return torch.where(wrong[:, None], corrected, self.probabilities)
 
 
 def teach(
@@ -148,18 +156,17 @@ def _field_site(
     name: str, lesson: Lesson, source: _Embedded, field: _Embedded, remembered: Rows
 ) -> Site:
     """Fit a head to the teacher's answers, which gives each class as often as the teacher does."""
-    assert lesson.probabilities is not None and lesson.labels is not None
-    labels, targets = _labels(source.images, lesson.classes), lesson.targets
-    known, count, answers = labels >= 0, len(targets), targets.argmax(1)
-    _warn_of_missing_classes(name, lesson.classes, torch.cat([answers, labels[known]]))
-    weights = answers.bincount()[answers] ** -BALANCE
-    source_weights = balanced_weights(labels[known]) * min(SOURCE_WEIGHT, int(known.sum()))
+    assert lesson.probabilities is not None and lesson.at_source is not None
+    answers, others = (targets := lesson.targets).argmax(1), lesson.at_source.argmax(1)
+    _warn_of_missing_classes(name, lesson.classes, torch.cat([answers, others]))
+    count, weights = len(targets), answers.bincount()[answers] ** -BALANCE
+    source_weights = torch.ones(len(others)) * SOURCE_WEIGHT / max(len(others), SOURCE_WEIGHT)
     head, held_out = imitate(
-        torch.cat([field.features, source.features[known]]),
-        torch.cat([targets, F.one_hot(labels[known], len(lesson.classes))]),
+        torch.cat([field.features, source.features]),
+        torch.cat([targets, lesson.at_source]),
         torch.cat([weights / weights.mean(), source_weights]),
-        torch.cat([field.folds, source.folds[known]]),
-        F.pad(field.unseen, (0, int(known.sum()))),
+        torch.cat([field.folds, source.folds]),
+        F.pad(field.unseen, (0, len(others))),
     )
     held_out = held_out[:count]
     offsets = matching_offsets(held_out[field.unseen], lesson.probabilities[field.unseen].argmax(1))
@@ -228,6 +235,7 @@ def _fine_tuned(
     if "flip" not in settings.augment.model_fields_set:
         flip = {"flip": symmetries(images, settings.seed)[0]}
         settings = settings.model_copy(update={"augment": settings.augment.model_copy(update=flip)})
+    settings = settings.model_copy(update={"limit": None})  # which has chosen the source images
     run = RunFolder(folder / FINE_TUNING_FOLDER)
     fit(TrainingData(images, images.decoding), run, settings, options)
     trained = load(run.path)

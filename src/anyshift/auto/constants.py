@@ -23,3 +23,27 @@ class PlannerConstants:
 
 
 PLANNER = PlannerConstants()
+
+
+@dataclass(frozen=True)
+class TileConstants:
+    large: float = 2.0  # from so many times the encoder's input, on the long side, tiles are tried
+    most_classes: int = 16  # with more, only marks call for tiles
+    enough_with_names: float = 0.95  # of a head anchored to names, whose classes are then everyday
+    trial_images: int = 160  # on which each scale is tried
+    most_tiles: tuple[int, int] = (12_000, 200_000)  # of the source, on a CPU and elsewhere
+    patches_a_mark: float = 1.0  # that the median box should span
+    gain: float = 0.9  # tiles must bring the whole image's cross-entropy down to this share
+
+    stages: tuple[int, ...] = (2, 3)  # of four; the last is left out, which saves a quarter
+    evidence: float = 3.0  # its factor among the features, in their own standard deviations
+    weighing_penalty: float = 0.001  # of the logistic regression that weighs the two heads
+
+    one_class_stages: tuple[int, ...] = (2, 4)  # without a defect to learn from, the last helps
+    one_class_tiles: int = 20
+    one_class_images: int = 256
+    fewest_good_images: int = 5
+    false_alarms: float = 0.05
+
+
+TILES = TileConstants()

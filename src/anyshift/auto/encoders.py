@@ -29,15 +29,18 @@ def input_size(request: Request) -> int:
     raise _out_of_reach(errors[0])
 
 
-def open_encoders(request: Request) -> list[Backbone]:
+def open_encoders(request: Request, *, last_only: bool = False) -> list[Backbone]:
     """Open the user's backbone, or else each default encoder that can be had, the largest first.
 
+    With `last_only`, the smallest suffices.
     The time that this takes is left out of the budget, since it may be that of a download.
     """
     before, encoders, errors = budget.now(), [], {}
     if "backbone" in request.values:
         encoders.append(_open(request, request.settings.backbone, request.settings.size))
-    for name in () if encoders else PLANNER.encoders:
+    for name in () if encoders else PLANNER.encoders[:: -1 if last_only else 1]:
+        if last_only and encoders:
+            break
         try:
             hub.fetch(name, hub.CONFIG)
             hub.fetch(name, hub.WEIGHTS)

@@ -47,7 +47,7 @@ def fast_model(
     images = balanced_sample(source.images(settings.size), limit, settings.seed)
     request.say(f"For that speed, trained {settings.backbone} at {settings.size} px.")
     if field:
-        if getattr((model := teacher()).active_site, "patches", None) is not None:
+        if (model := teacher()).active_site.patches is not None:
             raise UserError(
                 f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
             )

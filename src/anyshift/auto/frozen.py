@@ -14,6 +14,7 @@ from anyshift.data import ImageSet
 from anyshift.data.names import format_list
 from anyshift.data.splitting import fold_numbers
 from anyshift.encoders.architectures.concatenated import join_units
+from anyshift.encoders.architectures.tiled import Tiled
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.embed import even_batches, with_progress
 from anyshift.encoders.frozen import FrozenEncoder
@@ -30,9 +31,21 @@ from anyshift.heads.fitting import (
     trusted_anchors,
 )
 from anyshift.heads.head import Head
+from anyshift.heads.patches import PatchHead
 from anyshift.heads.temperature import fit_temperature
+from anyshift.model.tiled import RememberedPatches
 
 Solver = Callable[[Tensor, Tensor], Head]  # from features and labels
+
+
+@dataclass(frozen=True)
+class TileFit:
+    """What a fit to tiles has beside its linear head."""
+
+    classifier: Tiled
+    span: int  # the side of a tile, in the original's pixels
+    patches: PatchHead
+    remembered: RememberedPatches
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,7 @@ class Fit:
     held_out: Tensor  # each image's logits, from a head that had not seen it or a related image
     penalty: float | None  # of a logistic regression; a ridge regression has none to choose
     anchored: bool
+    tiles: TileFit | None = None
 
     @property
     def accuracy(self) -> float:

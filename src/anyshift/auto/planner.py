@@ -9,22 +9,27 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
-from anyshift.auto.constants import PLANNER
+from anyshift.auto.constants import PLANNER, TILES
 from anyshift.auto.encoders import describe, input_size, open_encoders, within_budget
 from anyshift.auto.fast import fast_model, needs_student
 from anyshift.auto.frozen import Fit, HeadSearch, fewest_images
 from anyshift.auto.request import Request
 from anyshift.auto.scoring import scored_model
+from anyshift.auto.tiled import TileSearch, at_chance, needs_tiles, worth_trying
+from anyshift.core.errors import UserError
 from anyshift.core.logs import each_message_once
 from anyshift.core.progress import duration
 from anyshift.core.settings import merge
 from anyshift.data import ImageSet, load_images, require_readable
-from anyshift.data.names import format_list
+from anyshift.data.marks import marks_of, with_marks
+from anyshift.data.names import folded, format_list
 from anyshift.data.preselection import preselect
 from anyshift.data.sampling import content_order, stratified_order
 from anyshift.data.sources import read_sources
+from anyshift.data.stores import digest
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.field.adapt import adapt_and_freeze
+from anyshift.field.distill import SMALL_DEFECTS
 from anyshift.field.sites import site_to_write
 from anyshift.model import migrations
 from anyshift.model.model import Model, load
@@ -32,6 +37,8 @@ from anyshift.model.predictor import AUTO, open_predictor
 from anyshift.model.shares import parse_shares
 from anyshift.model.site import SOURCE
 from anyshift.model.storage import PLAN, read_record
+from anyshift.model.tiled import ANOMALY
+from anyshift.training.diagnosis import too_coarse
 from anyshift.training.run_folder import FILES, RunFolder
 from anyshift.training.settings import parse_settings
 from anyshift.training.source import Sample, TrainingData, require_classes
@@ -58,16 +65,19 @@ def train_auto(
             source = TrainingData(
                 data, decoding, strict, sample=Sample(most, request.settings.seed)
             )
-        require_classes(images := source.images(decoding.size))
+        images = source.images(decoding.size)
+        images = images if request.marks is None else with_marks(images, request.marks)
+        _check_classes(request, images)
         field = _field(request, images, strict)
         asked = request.asked() | {"field_images": field.content_key if field else None}
+        asked["marks"] = _marks_key(images)
         record = {"settings": asked, "data": {"fingerprint": images.fingerprint}}
         with out.claim(options.overwrite, record, PLAN) as (folder, status):
             if status == "resume":
                 _finish_candidate(source, folder, options)
             elif status != "finished":
                 request.warn_of_unused_settings()
-                encoders = open_encoders(request)
+                encoders = open_encoders(request, last_only=needs_tiles(request, images))
                 default = partial(_new_model, request, source, field, encoders)
                 if needs_student(request, encoders):
                     model = fast_model(request, source, field, default, folder.path, options)
@@ -83,8 +93,38 @@ def train_auto(
     return load(out.path)
 
 
-def _figures(scores: Mapping[str, Any]) -> dict[str, float]:
-    return {key: scores[key] for key in ("loss", "accuracy", "balanced_accuracy")}
+def _figures(scores: Mapping[str, Any] | None) -> dict[str, float]:
+    return {key: scores[key] for key in ("loss", "accuracy", "balanced_accuracy")} if scores else {}
+
+
+def _marks_key(images: ImageSet) -> str | None:
+    """Return a hash of the marks, by which a run with other marks is told from this one."""
+    marks = [x.tolist() for x in marks_of(images)]
+    return digest(str(marks).encode()).hex() if any(marks) else None
+
+
+def _check_classes(request: Request, images: ImageSet) -> None:
+    if request.min_speed and needs_tiles(request, images):
+        raise UserError(
+            f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
+        )
+    if len(images.classes) > 1 or request.tile == 0:
+        require_classes(images)
+        if request.stated_false_alarms:
+            raise UserError(
+                "In `train`, --max-false-alarms is for good parts alone. With several classes, "
+                "give it to `anyshift update`, which sees the field."
+            )
+    elif request.field_images is not None or _marks_key(images):
+        raise UserError(
+            f"{images.name}: has only the class '{images.classes[0]}', which is taken for good "
+            "parts, so it takes neither marks nor --field. Add other classes, or leave those out."
+        )
+    elif len(images) < TILES.fewest_good_images:
+        raise UserError(
+            f"{images.name}: has only {len(images)} images, all of class '{images.classes[0]}'. "
+            f"Give at least two classes, or {TILES.fewest_good_images} images of good parts alone."
+        )
 
 
 def _field(request: Request, source: ImageSet, strict: bool) -> ImageSet | None:
@@ -106,6 +146,8 @@ def _new_model(
         x.subset(stratified_order(content_order(x, settings.seed), x.labels, balanced=True))
         for x in source.split(size, settings.to_dict())
     )
+    if request.marks is not None:
+        training = with_marks(training, request.marks)
     if math.isfinite(request.seconds):
         sets = [training, validation, *([field] if field else [])]
         least = fewest_images(len(training.classes))
@@ -113,12 +155,18 @@ def _new_model(
         encoders, share = within_budget(request, encoders, sum(map(len, sets)), fewest)
         training, validation = (_start(request, x, share, least) for x in (training, validation))
         field = field and _start(request, field, share, least)
-    log.info(f"Embedding the source with {describe(encoders)}, on {request.device}.")
-    found = HeadSearch(request, encoders, training).best()
+    tiled, one_class = needs_tiles(request, training), len(training.classes) == 1
+    if one_class:
+        other = ANOMALY if folded(training.classes[0]) != ANOMALY else "other"
+        training = training.replace(classes=(*training.classes, other))
+    found = _best_fit(request, encoders, training, tiled)
     training = training.subset(slice(len(found.labels)))
     model = scored_model(found, training, validation, request.device)
     _say_scores(request, source, found, model)
     model = dataclasses.replace(model, record=_record(request, source, found, training, validation))
+    if one_class:
+        stated = {"other": other, "max_false_alarms": request.max_false_alarms}
+        model = dataclasses.replace(model, record={**model.record, "one_class": stated})
     if field:
         predictor = open_predictor(
             site_to_write(model, None), AUTO, request.shares, None, str(request.device)
@@ -126,6 +174,20 @@ def _new_model(
         model = adapt_and_freeze(predictor, load_images(field, model.decoding))
     about = {"reasons": request.reasons, "seconds": round(request.spent, 1)}
     return dataclasses.replace(model, record={**model.record, "auto": about})
+
+
+def _best_fit(request: Request, encoders: list[Backbone], images: ImageSet, tiled: bool) -> Fit:
+    """Fit a head to the whole images, and to their tiles if those are needed or may help."""
+    whole = None
+    if not tiled:
+        log.info(f"Embedding the source with {describe(encoders)}, on {request.device}.")
+        whole = HeadSearch(request, encoders, images).best()
+        if not worth_trying(request, images, encoders[-1], whole):
+            return whole
+        log.info(f"Read whole, the images get {whole.accuracy:.0%} right, so tiles are tried.")
+    found = TileSearch(request, encoders[-1], images).best(whole) or whole
+    assert found is not None, "without a rival, the best tiles are kept"
+    return found
 
 
 def _start(request: Request, images: ImageSet, share: float, least: int) -> ImageSet:
@@ -140,19 +202,33 @@ def _say_scores(request: Request, source: TrainingData, found: Fit, model: Model
     if source.sample and count == source.sample.limit < source.available:
         more = "To use more, add --method auto --set limit=N."
         request.say(f"Used {count} of {source.available} source images. {more}")
-    assert history.validation is not None, "a new head has been scored"
-    score = history.validation
+    if (score := history.validation) is None:
+        return _say_one_class(request, model, count)
     basis = f"of {score.images} held-out images " if score.basis == "held-out" else ""
     request.say(
         f"A head on {describe(found.encoders)}, fitted to {count} images, gets "
         f"{score.balanced_accuracy:.0%} {basis}right{'' if basis else ' in cross-validation'}."
     )
+    size, decoding = source.images(model.decoding.size).typical_size, model.decoding
+    if at_chance(found):
+        advice = too_coarse(size, decoding) or "Check that the labels fit the images."
+        log.warning(f"That is no better than guessing. {advice}")
     if scores := {name: x.balanced_accuracy for name, x in history.left_out.items()}:
         each = format_list((f"{name} {x:.0%}" for name, x in scores.items()), 12)
         request.say(
             f"With each domain left out of the fit, it gets {fmean(scores.values()):.0%} of that "
             f"domain right on average ({each}). That is the forecast for a new site."
         )
+
+
+def _say_one_class(request: Request, model: Model, count: int) -> None:
+    (good, other), rate = model.classes, request.max_false_alarms
+    request.say(
+        f"All {count} images are '{good}', so the model answers '{other}' where a patch is unlike "
+        f"all of theirs. It flags about {100 * rate:g}% of new good parts from the same place."
+    )
+    if rate * (count + 1) < 1:
+        request.say(f"That rate is extrapolated. To measure it, give {1 / rate:.0f} images.")
 
 
 def _record(

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 
 from anyshift.auto import budget
+from anyshift.auto.constants import TILES
 from anyshift.core.errors import UserError
 from anyshift.core.progress import duration
 from anyshift.core.settings import merge
 from anyshift.encoders.backbones.zoo import SCRATCH
+from anyshift.field.update import check_false_alarms
 from anyshift.methods import METHODS
 from anyshift.model.shares import SHARES_NEEDED, Shares
 from anyshift.training.distillation.students import ABOUT_THE_IMAGES, check_speed, student_settings
@@ -20,9 +22,11 @@ from anyshift.training.settings import DECODING, TrainSettings, parse_settings
 
 log = logging.getLogger(__name__)
 
-OWN = ("budget", "field", "shares", "min_speed")  # the settings that no other method takes
+# The settings that no other method takes.
+OWN = ("budget", "field", "shares", "min_speed", "marks", "tile", "max_false_alarms")
 # Facts about the data, which do not say how to train.
 ABOUT_THE_DATA = ("seed", "keep_colour", "keep_orientation", "balance", "validation", *DECODING)
+SMALLEST_TILE = 16
 _ABOUT_THE_BACKBONE = ("backbone", "weights", "size")
 
 
@@ -37,12 +41,16 @@ class Request:
     min_speed: float | None
     started: float
     student: dict[str, Any]  # the settings for the student of `min_speed`
+    marks: Any  # a marks file
+    tile: int | None  # the side of a tile in the original's pixels, or 0 for no tiles
+    stated_false_alarms: float | None
     reasons: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, values: Mapping[str, Any], device: torch.device) -> "Request":
         given = {key: value for key, value in values.items() if key not in (*OWN, "method")}
-        limit, images, shares, speed = map(values.get, OWN)
+        limit, images, shares, speed, marks, tile, false_alarms = map(values.get, OWN)
+        _check_tiles(tile, marks, false_alarms)
         check_speed(speed)
         student = {key: given[key] for key in ("seed", *ABOUT_THE_IMAGES) if key in given}
         if str(values.get("method", "auto")).strip().lower() != "auto":  # it trains the student
@@ -53,9 +61,12 @@ class Request:
         if images is None and shares is not None:
             raise UserError("--shares describes the images of --field. Add those, or leave it out.")
         seconds = math.inf if limit is None else budget.parse_budget(limit)
-        return cls(
-            given, _applied(given), device, seconds, images, shares, speed, budget.now(), student
-        )
+        own = seconds, images, shares, speed, budget.now(), student, marks, tile, false_alarms
+        return cls(given, _applied(given), device, *own)
+
+    @property
+    def max_false_alarms(self) -> float:
+        return self.stated_false_alarms or TILES.false_alarms
 
     @property
     def settings(self) -> TrainSettings:
@@ -78,6 +89,8 @@ class Request:
             "int8": self.settings.precision == "int8",
             "min_speed": self.min_speed,
             "student": str(sorted(self.student.items())) if "method" in self.student else None,
+            "tile": self.tile,
+            "max_false_alarms": self.stated_false_alarms,
             "shares": self.shares if self.shares is None else str(self.shares),
             "budget": duration(self.seconds) if math.isfinite(self.seconds) else None,
         }
@@ -93,6 +106,17 @@ class Request:
         if reason not in self.reasons:
             self.reasons.append(reason)
             log.info(reason)
+
+
+def _check_tiles(tile: Any, marks: Any, false_alarms: Any) -> None:
+    if tile is not None and not (type(tile) is int and (tile == 0 or tile >= SMALLEST_TILE)):
+        raise UserError(
+            f"--tile is a tile's side in the image's own pixels, from {SMALLEST_TILE}, or 0 for "
+            f"no tiles, and not {tile}."
+        )
+    if tile == 0 and marks is not None:
+        raise UserError("--marks teaches a patch head, which needs tiles. Leave out --tile 0.")
+    check_false_alarms(false_alarms)
 
 
 def _applied(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,12 +12,13 @@ from anyshift.data import ImageSet
 from anyshift.data.sampling import random_order, subsample
 from anyshift.encoders.architectures.concatenated import Concatenated
 from anyshift.encoders.architectures.probe import Probe
-from anyshift.encoders.embed import Embedder
 from anyshift.evaluation.metrics import summarise
 from anyshift.heads.fitting import out_of_fold
+from anyshift.heads.head import Head
 from anyshift.heads.temperature import fit_temperature
 from anyshift.model.history import History, Score
 from anyshift.model.model import Model, new_model, with_site
+from anyshift.model.predictor import Predictor
 from anyshift.model.rows import MOST_SOURCE_ROWS, Learnt, Rows
 
 
@@ -26,32 +27,44 @@ def scored_model(fit: Fit, images: ImageSet, validation: ImageSet, device: torch
 
     Those are the `validation` images if there are any, and else the folds of cross-validation.
     """
-    classes, (first, *others) = len(images.classes), fit.encoders
-    with torch.random.fork_rng(devices=[]):
-        classifier = (
-            Concatenated(first, classes, others, fit.gains) if others else Probe(first, classes)
-        )
     head, logits, labels = fit.solve(fit.features, fit.labels), fit.held_out, fit.labels
-    if len(validation):
-        logits = head(Embedder(classifier, device)(validation))
+    model, one_class = _new_model(fit, images), not labels.any()
+    if len(validation) and not one_class:
+        logits = head(Predictor(model, device=device).embed(validation))
         labels = torch.tensor(validation.labels)
-    scale = 1 / fit_temperature(logits, labels)
-    classifier.head.load_state_dict(vars(head.scaled(scale)))
-    history = History(
-        validation=_score(logits * scale, labels, held_out=bool(len(validation))),
-        left_out=_left_out(fit, images, scale),
-    )
-    model = new_model(
-        classifier.eval(), images.classes, images.decoding, trained_on=Learnt.of(images)
-    )
+    scale, history = 1.0, History()
+    if not one_class:  # good parts alone can neither calibrate nor score a model
+        scale = 1 / fit_temperature(logits, labels)
+        history = History(
+            validation=_score(logits * scale, labels, held_out=bool(len(validation))),
+            left_out={} if fit.tiles else _left_out(fit, images, scale),
+        )
+    model.network.head.load_state_dict(vars(head.scaled(scale)))
     rows = subsample(random_order(len(images), "reference"), MOST_SOURCE_ROWS)
     site = dataclasses.replace(
         model.active_site,
+        head=Head.of(model.network.head),
         source=Rows.of(images, fit.features, fit.labels)[rows],
-        source_logits=fit.held_out[rows] * scale,
+        source_logits=None if one_class else fit.held_out[rows] * scale,
         history=history,
     )
     return with_site(model, site)
+
+
+def _new_model(fit: Fit, images: ImageSet) -> Model:
+    """Return a model with the fit's features, whose linear head is still to be set."""
+    classes, (first, *others), learnt = images.classes, fit.encoders, Learnt.of(images)
+    if tiles := fit.tiles:
+        decoding = images.decoding.model_copy(update={"tile": tiles.span})
+        model = new_model(tiles.classifier.eval(), classes, decoding, trained_on=learnt)
+        site = dataclasses.replace(
+            model.active_site, patches=tiles.patches, remembered_patches=tiles.remembered
+        )
+        return with_site(model, site)
+    with torch.random.fork_rng(devices=[]):
+        count = len(classes)
+        network = Concatenated(first, count, others, fit.gains) if others else Probe(first, count)
+    return new_model(network.eval(), classes, images.decoding, trained_on=learnt)
 
 
 def _left_out(fit: Fit, images: ImageSet, scale: float) -> dict[str, Score]:

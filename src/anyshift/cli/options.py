@@ -18,6 +18,10 @@ Strict = Annotated[bool, typer.Option("--strict", help="Stop at an unreadable fi
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that this command did not write.")
 ]
+Marks = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.csv", help="Where the defects are: path,left,top,right,bottom."),
+]
 Bands = Annotated[
     str | None,
     typer.Option(metavar="R,G,B", help="Which three to use of more bands, numbered from 1."),

@@ -7,6 +7,7 @@ from typer import Option
 from anyshift.cli.options import (
     Bands,
     Device,
+    Marks,
     Shares,
     Strict,
     TrainingSettings,
@@ -37,6 +38,15 @@ def train(
     shares: Shares = None,
     min_speed: Annotated[
         float | None, Option(metavar="N", help="Have auto reach N images a second on this device.")
+    ] = None,
+    marks: Marks = None,
+    tile: Annotated[
+        int | None,
+        Option(metavar="PIXELS", help="A tile's side, or 0 for no tiles. [default: auto chooses]"),
+    ] = None,
+    max_false_alarms: Annotated[
+        float | None,
+        Option(metavar="X", help="Of good parts alone, the share to flag. [default: 0.05]"),
     ] = None,
     region: Annotated[
         str | None, Option(metavar="L,T,R,B", help="Read only this part of each image, in pixels.")
@@ -91,6 +101,9 @@ def train(
         "field": field,
         "shares": shares,
         "min_speed": min_speed,
+        "marks": marks,
+        "tile": tile,
+        "max_false_alarms": max_false_alarms,
         "region": region,
         "backbone": backbone,
         "weights": weights,

@@ -20,6 +20,7 @@ def update(
     ],
     out: options.NewRun,
     site: options.NewSite = None,
+    marks: options.Marks = None,
     max_false_alarms: Annotated[
         float | None,
         Option(metavar="X", help="The share of the commonest class that may be flagged, as 0.02."),
@@ -40,6 +41,7 @@ def update(
         labels=labels,
         out=out,
         site=site,
+        marks=marks,
         max_false_alarms=max_false_alarms,
         map=class_map,
         seed=seed,

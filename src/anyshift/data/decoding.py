@@ -15,6 +15,7 @@ from anyshift.data import colours
 from anyshift.data.formats import dicom, pillow
 from anyshift.data.formats.limits import MAX_PIXELS
 from anyshift.data.formats.signatures import HEAD_BYTES, identify, may_be_bare_dicom
+from anyshift.data.tiles import too_many_tiles
 
 
 def _parse_bands(value: Any) -> list[str]:
@@ -56,6 +57,8 @@ class Decoding(Settings):
     """How many frames are taken from each second of a video."""
     region: Region | None = Field(None, exclude_if=lambda region: region is None)
     """The only part of each upright picture that is read, in its own pixels."""
+    tile: int | None = Field(None, ge=1, exclude_if=lambda tile: tile is None)
+    """For a patch head, the picture is also cut into tiles of about so many of its own pixels."""
 
     @field_validator("deep_pixels")
     @classmethod
@@ -135,6 +138,8 @@ def _read(
                 f"its {size[0]} x {size[1]} pixels do not hold the region "
                 + ",".join(map(str, region))
             )
+        if decoding.tile and not region and (cause := too_many_tiles(size, decoding.tile)):
+            raise UnreadableImage(cause)
         return colours.to_rgb_or_grey(picture, decoding.deep_pixels), size
     except Exception as error:  # damaged files raise nearly every type from inside the codecs
         name = str(image) if isinstance(image, str | Path) else "image"

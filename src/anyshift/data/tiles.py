@@ -40,16 +40,22 @@ def tile_count(size: Any, span: int) -> int:
     return width * height
 
 
+def too_many_tiles(size: Any, span: int) -> str | None:
+    """Return why an image of this width and height is refused, if it is."""
+    if (count := tile_count(size, span)) <= MOST_TILES_READ:
+        return None
+    return (
+        f"{size[0]} x {size[1]} pixels, which would take {count} tiles of {span} px where the "
+        f"limit is {MOST_TILES_READ}"
+    )
+
+
 def cut_tiles(image: Image.Image, span: int, side: int) -> np.ndarray:
     """Return an RGB image as uint8 `(rows, columns, side, side, 3)`."""
     across, down = (Axis.of(pixels, span, side) for pixels in image.size)
     scaled = np.asarray(image.resize((across.length, down.length), Image.Resampling.BILINEAR))
-    return np.array(
-        [
-            [scaled[y : y + side, x : x + side] for x in across.starts(side)]
-            for y in down.starts(side)
-        ]
-    )
+    lefts, tops = across.starts(side), down.starts(side)
+    return np.array([[scaled[y : y + side, x : x + side] for x in lefts] for y in tops])
 
 
 def spans(size: Any, side: int) -> Iterator[int]:

@@ -1,8 +1,8 @@
 """A frozen encoder as it runs outside training: in int8 if asked, and cached by image."""
 
 import copy
-from collections.abc import Callable
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from anyshift.data import ImageSet
 from anyshift.data.stores import digest
 from anyshift.encoders.architectures.base import to_images
+from anyshift.encoders.architectures.tiled import has_patch_tokens, patches_a_side, tile_tokens
 from anyshift.encoders.backbones.base import Backbone
-from anyshift.encoders.backbones.cutting import READ_OUT
 from anyshift.encoders.int8 import int8_works, quantise, with_rounded_weights
 from anyshift.encoders.store import VectorStore
 from anyshift.encoders.tensors import tensors_digest, weights_version
@@ -49,6 +49,12 @@ class FrozenEncoder:
         self.kept = dict(zip(map(digest, map(np.ascontiguousarray, pixels)), x, strict=True))
         return self._run(last, x).float().cpu()
 
+    def tokens(self, pixels: np.ndarray, stages: Sequence[int]) -> Tensor:
+        """Return a transformer's patch tokens after some of its `stages`, on the CPU."""
+        parts, side = self._parts(self.int8), patches_a_side(self.backbone)
+        network = partial(tile_tokens, parts, stages=stages, side=side)
+        return self._run(network, self._inputs(pixels)).float().cpu()
+
     def last_layers(self) -> nn.Sequential:
         """Return the layers, in float32, through which a heat map needs gradients."""
         return self._halves(int8=False)[1]
@@ -81,22 +87,27 @@ class FrozenEncoder:
         return self._placed().normalize(to_images(pixels, self.device))
 
     @torch.no_grad()
-    def _run(self, network: nn.Module, x: Tensor) -> Tensor:
+    def _run(self, network: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         chunk = INT8_CHUNK if self.int8 else FLOAT_CHUNK if x.is_cpu else len(x)
         with torch.autocast(x.device.type, enabled=False):
             return torch.cat([network(part) for part in x.split(chunk)])
 
     def _halves(self, int8: bool) -> tuple[nn.Sequential, nn.Sequential]:
         """Cut a ViT before the layer that gathers its patches. Any other network is all last."""
-        placed = self._placed()
-        stem, (*stages, pool) = placed.stem, (*placed.stages, placed.pool)
-        if int8:
-            stem, (*stages, pool) = self._derive("int8", lambda: quantise(placed))
+        stem, *stages, pool = self._parts(int8)
         layers = nn.Sequential(stem, *(layer for stage in stages for layer in stage), pool)
-        if placed.spec.cuts[-1:] != ((READ_OUT,),):
+        if not has_patch_tokens(self.backbone):
             return layers[:0], layers
         cut = -2 if pool[0].vit.global_pool == "token" else -1
         return layers[:cut], layers[cut:]
+
+    def _parts(self, int8: bool) -> list[Any]:
+        """Return the stem, each stage and the pool."""
+        placed = self._placed()
+        if int8:
+            stem, upper = self._derive("int8", lambda: quantise(placed))
+            return [stem, *upper]
+        return [placed.stem, *placed.stages, placed.pool]
 
     def _placed(self) -> Backbone:
         backbone, device = self.backbone, self.device

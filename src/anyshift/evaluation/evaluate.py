@@ -15,13 +15,14 @@ from anyshift.adapters import Adapter
 from anyshift.core.errors import UserError
 from anyshift.core.tables import Tabular
 from anyshift.data import ImageSet, concatenate, load_images, related_units
-from anyshift.data.class_map import ClassMap, read_class_map, rename_classes
+from anyshift.data.class_map import ClassMap, read_class_map
 from anyshift.encoders.embed import BATCH_SIZE
 from anyshift.evaluation.metrics import TargetScore, score, true_labels
-from anyshift.model.model import Model, Run, open_model
+from anyshift.model.model import Model, Run, open_model, warn_of_other_shapes
 from anyshift.model.predictor import NO_ADAPTER, Predictor, open_predictor
 from anyshift.model.shares import Shares
 from anyshift.model.site import SOURCE, Answers
+from anyshift.model.tiled import with_model_classes
 from anyshift.transforms.corruptions import corrupt_set, parse_corruptions
 from anyshift.transforms.streams import JOINT_ORDERS, check_order, joint_order, stream_order
 
@@ -204,7 +205,8 @@ def read_target(
             f"{images.name}: the model learnt from {learnt} of these {len(images)} images, or from "
             "others of their clip, patient or lot. Only the rest show how it does on new images."
         )
-    return rename_classes(images, names)
+    warn_of_other_shapes(model, images)
+    return with_model_classes(images, model, names)
 
 
 def _stream(images: ImageSet, classes: Sequence[str], order: str, seed: int) -> np.ndarray:

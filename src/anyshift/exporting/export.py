@@ -66,6 +66,7 @@ def export(
     """Write one ONNX file that maps uint8 `(batch, size, size, 3)` to calibrated probabilities.
 
     It also gives `novelty` and, for a model with a rule, `label`, which is -1 where that abstains.
+    With a patch head it takes whole pictures as `originals`, and gives each one's `place` too.
     The file is kept only if ONNX Runtime gives the model's answers with it. This needs
     the `onnx` extra.
 
@@ -101,7 +102,7 @@ def export(
     """
     for module in ("onnx", "onnxruntime", "onnxscript"):
         import_extra(module, "onnx", "Exporting")
-    from anyshift.exporting import graph, quantising
+    from anyshift.exporting import graph, quantising, tiled
 
     path = check_output(
         out, "model.onnx", ends_with_mark(b"anyshift"), overwrite, suffixes=(".onnx",)
@@ -120,12 +121,16 @@ def export(
     encoders = model.classifier.frozen_encoders()
     runs_in_int8 = any(x.spec.int8 for x in encoders) and not model.active_site.float32
     images = None if data is None else rename_classes(_read(data, model), read_class_map(map))
-    pipeline, properties = graph.Pipeline(model, novelty), graph.metadata(model)
+    if int8 and model.decoding.tile and not runs_in_int8:
+        raise UserError("A model with a patch head is exported as it runs. Leave out --int8.")
+    pipeline = (tiled.TiledPipeline if model.decoding.tile else graph.Pipeline)(model, novelty)
+    properties = graph.metadata(model)
     with atomic(path) as temporary:
         temporary.touch()  # a folder that cannot be written fails before the work
         log.info(f"Exporting {model.classifier.backbone.spec.name} at {pipeline.size} px")
         graph.save(traced := graph.trace(pipeline), properties, temporary)
-        difference = _check(pipeline.probabilities, graph.Runtime(temporary).probabilities, model)
+        file = graph.Runtime(temporary).probabilities
+        difference = _check(pipeline.probabilities, file, pipeline.shape)
         figures: dict[str, Any] = {}
         if runs_in_int8:
             graph.save(quantising.with_int8_products(traced), properties, temporary)
@@ -145,9 +150,9 @@ def _read(data: Any, model: Model) -> ImageSet:
     return images
 
 
-def _check(original: Probabilities, file: Probabilities, model: Model) -> float:
+def _check(original: Probabilities, file: Probabilities, shape: tuple[int, int]) -> float:
     """Return the largest difference in a probability, at two batch sizes that were not traced."""
-    pixels = _test_pictures(model.decoding.size)
+    pixels = _test_pictures(*shape)
     expected = original(pixels)
     if not np.isfinite(expected).all():
         raise AnyshiftError("The model's answers are not finite, so nothing was written.")
@@ -166,18 +171,20 @@ def _check(original: Probabilities, file: Probabilities, model: Model) -> float:
     return difference
 
 
-def _test_pictures(size: int) -> np.ndarray:
+def _test_pictures(height: int, width: int) -> np.ndarray:
     """Return colour noise, from coarse to fine."""
     rng = np.random.default_rng(0)
-    grids = (rng.integers(0, 256, (side, side, 3), np.uint8) for side in (2, 4, 16, size))
-    return np.stack([np.array(Image.fromarray(grid).resize((size, size))) for grid in grids])
+    grids = (rng.integers(0, 256, (side, side, 3), np.uint8) for side in (2, 4, 16, width))
+    return np.stack([np.array(Image.fromarray(grid).resize((width, height))) for grid in grids])
 
 
 def _compare(file: Probabilities, images: ImageSet, model: Model) -> dict[str, Any]:
     """Set the file's labels beside those of `predict`, in the arithmetic that each runs in."""
     expected = Predictor(model, device="cpu").predict(images).labels.numpy()
-    batches = with_progress(images, even_batches(len(images), BATCH_SIZE))
-    probabilities = torch.from_numpy(np.concatenate([file(images.pixels(x)) for x in batches]))
+    whole = bool(model.decoding.tile)  # then each picture has a size of its own
+    batches = with_progress(images, even_batches(len(images), 1 if whole else BATCH_SIZE))
+    feeds = (np.stack(list(images.originals(x))) if whole else images.pixels(x) for x in batches)  # type: ignore[arg-type]
+    probabilities = torch.from_numpy(np.concatenate(list(map(file, feeds))))
     found = (model.rule or Rule()).apply(model.classes, probabilities, None)[0].numpy()
     figures = {"images": len(images), "agreement": float(np.mean(found == expected))}
     try:

@@ -27,6 +27,8 @@ MAX_BYTES = 2_000_000_000  # of weights; protobuf ends at 2 GiB
 class Pipeline(nn.Module):
     """Computes what the graph will, in float32 on a copy of the model."""
 
+    input = INPUT
+
     def __init__(self, model: Model, novelty: bool = True) -> None:
         super().__init__()
         int8 = [x for x in model.classifier.frozen_encoders() if x.spec.int8]
@@ -35,16 +37,19 @@ class Pipeline(nn.Module):
         self.site, self.size = model.active_site, model.decoding.size
         self.novelty = self.site.novelty if novelty else None
         self.outputs = [OUTPUT] + [NOVELTY] * bool(self.novelty) + [LABEL] * bool(self.site.rule)
+        self.shape, self.free_axes = (self.size, self.size), {0: "batch"}  # of a test picture
         self.eval().requires_grad_(False)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         # Contiguous, or pooling a channels-last map is exported as index arithmetic.
         x = images.permute(0, 3, 1, 2).contiguous().float() / 255
-        z = self.classifier.features(self.classifier.backbone.normalize(x))
+        return self.answered(self.classifier.features(self.classifier.backbone.normalize(x)))
+
+    def answered(self, z: Tensor) -> tuple[Tensor, ...]:
         answers = self.site.answer(z if self.novelty else None, self.classifier.head(z))
         labels = torch.where(answers.withheld, -1, answers.labels)
         outputs = {OUTPUT: answers.probabilities, NOVELTY: answers.novelty, LABEL: labels}
-        return tuple(outputs[name] for name in self.outputs)  # type: ignore[misc]
+        return tuple(outputs[name] for name in self.outputs if name in outputs)  # type: ignore[misc]
 
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:
         return self(torch.from_numpy(pixels))[0].numpy()
@@ -59,7 +64,7 @@ class Runtime:
         self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def probabilities(self, pixels: np.ndarray) -> np.ndarray:
-        return self.session.run([OUTPUT], {INPUT: pixels})[0]
+        return self.session.run([OUTPUT], {self.session.get_inputs()[0].name: pixels})[0]
 
 
 def trace(pipeline: Pipeline) -> onnx.ModelProto:
@@ -69,16 +74,16 @@ def trace(pipeline: Pipeline) -> onnx.ModelProto:
             f"{name} has {weight / 1e9:.1f} GB of weights, and one ONNX file holds 2 GB. "
             "Use a smaller backbone, or `anyshift serve`."
         )
-    example = torch.zeros(2, pipeline.size, pipeline.size, 3, dtype=torch.uint8)
+    example = torch.zeros(2, *pipeline.shape, 3, dtype=torch.uint8)
     try:
         with quiet():
             program = torch.onnx.export(
                 pipeline,
                 (example,),
-                input_names=[INPUT],
+                input_names=[pipeline.input],
                 output_names=pipeline.outputs,
                 opset_version=OPSET,
-                dynamic_shapes=({0: "batch"},),
+                dynamic_shapes=(pipeline.free_axes,),
                 dynamo=True,
                 verbose=False,
             )
@@ -100,6 +105,12 @@ def metadata(model: Model) -> dict[str, str]:
     if (shape := model.decoding.resize) != "squash":
         crop += f"Resize it to {shape[1]} wide and {shape[0]} high with the {interpolation}. "
         interpolation = "nearest filter"
+    feed = (
+        f"{crop}Resize all of it to {size}x{size} with Pillow's antialiased {interpolation} "
+        f"filter. Feed uint8 (batch, {size}, {size}, 3)."
+    )
+    if model.decoding.tile:
+        feed = "Neither crop nor resize it. Feed uint8 (batch, height, width, 3)."
     return {
         "format": str(FORMAT),
         "site": model.site,
@@ -107,9 +118,7 @@ def metadata(model: Model) -> dict[str, str]:
         "decoding": model.decoding.model_dump_json(),
         "preprocessing": (
             "Turn the picture upright by its EXIF orientation, lay any transparency on white, and "
-            f"convert it to 8-bit RGB. {crop}Resize all of it to {size}x{size} with "
-            f"Pillow's {interpolation}. Feed uint8 (batch, {size}, {size}, 3). "
-            "Scaling and normalisation are in the graph."
+            f"convert it to 8-bit RGB. {feed} Scaling and normalisation are in the graph."
         ),
         **({"rule": model.rule.model_dump_json()} if model.rule else {}),
         "anyshift": version("anyshift"),

@@ -123,7 +123,7 @@ def distill(
     check_speed(min_speed)
     RunFolder(out).refuse_input(run)
     teacher, options = open_model(run, site), Options(pick_device(device), overwrite)
-    if any(getattr(x, "patches", None) is not None for x in teacher.sites.values()):
+    if any(x.patches is not None for x in teacher.sites.values()):
         raise UserError(f"This model has a patch head, so it cannot be distilled. {SMALL_DEFECTS}")
     predictor = open_predictor(teacher, adapt, shares, None, device)
     known = teacher.record.get("settings", {}) | teacher.decoding.model_dump()

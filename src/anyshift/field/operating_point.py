@@ -88,7 +88,7 @@ def fit_operating_point(
     margins = np.delete(logits, common, 1).max(1) - logits[:, common]
     shift = 0.0
     if max_false_alarms is not None:
-        shift = _threshold(margins, weights, max_false_alarms)
+        shift = exceeded_by(margins, weights, max_false_alarms)
         bias[common] += shift
     false_alarms = float(np.average(margins > shift, weights=weights))
     temperature = _temperature(scale * scores + bias, len(labels))
@@ -176,7 +176,7 @@ def _shares(members: np.ndarray) -> np.ndarray:
     return counts / counts.sum()
 
 
-def _threshold(margins: np.ndarray, weights: np.ndarray, share: float) -> float:
+def exceeded_by(margins: np.ndarray, weights: np.ndarray, share: float) -> float:
     """Return the value that a new margin exceeds with probability `share`.
 
     The k-th largest of n margins is exceeded with probability k / (n + 1). Beyond the largest, the

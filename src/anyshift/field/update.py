@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import logging
 from collections.abc import Iterable, Sequence
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ import torch
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, concatenate, match_classes, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
+from anyshift.data.marks import with_marks
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import balanced_accuracy, class_report
+from anyshift.field.patches import refit_patches, with_first_defect
 from anyshift.field.refit import Examples, FieldSpace, Refit
 from anyshift.field.samples import drawn_at_random, groups_of, read_sheet, require_labels
 from anyshift.field.sites import site_to_write
@@ -23,6 +26,7 @@ from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import UNLABELLED, Learnt, Rows, image_ids
 from anyshift.model.site import NotFinite, Site
+from anyshift.model.tiled import placeholder
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -44,6 +48,7 @@ def update(
     labels: LabelSource | Sequence[LabelSource],
     out: str | PathLike[str],
     site: str | None = None,
+    marks: str | PathLike[str] | None = None,
     max_false_alarms: float | None = None,
     map: ClassMap = None,
     seed: int = 0,
@@ -80,6 +85,9 @@ def update(
         Whether a model in `out` may be replaced.
     site
         As for `adapt`.
+    marks
+        For a model with a patch head, a file that says where the labelled images' defects are. A
+        label file may hold such marks itself.
     max_false_alarms
         The share of the field's commonest class that may get another answer, such as 0.02. By
         default, missing a class and raising a false alarm count alike.
@@ -97,10 +105,7 @@ def update(
     >>> model.info["updates"][-1]["new_classes"]
     ['scratch']
     """
-    if max_false_alarms is not None and not 0 < max_false_alarms < 1:
-        raise UserError(
-            f"--max-false-alarms is a share between 0 and 1, such as 0.02, not {max_false_alarms}."
-        )
+    check_false_alarms(max_false_alarms)
     if not (sources := [labels] if isinstance(labels, str | PathLike) else list(labels)):
         raise UserError("Name at least one label file, or a folder of class folders.")
     folder, names = RunFolder(out), read_class_map(map)
@@ -111,12 +116,26 @@ def update(
     sheets = [read_sheet(source, model, names, field, strict) for source in sources]
     sheet = concatenate(_rows_that_count(sheet, model.active_site) for sheet in sheets)
     require_labels(sheet)
+    if marks is not None:
+        if model.active_site.patches is None:
+            raise UserError(
+                "--marks teaches a patch head, and this model has none. Train it with --marks or "
+                "--tile, or leave the marks out."
+            )
+        sheet = with_marks(sheet, marks)
     with folder.claim(overwrite) as claim:
         predictor, files = Predictor(model, device=device), [Path(x.name).name for x in sheets]
         model = updated_model(predictor, field, sheet, max_false_alarms, files)
         model.save(claim.folder.path)
     log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
     return model
+
+
+def check_false_alarms(share: Any) -> None:
+    if share is not None and not (isinstance(share, Real) and 0 < share < 1):
+        raise UserError(
+            f"--max-false-alarms is a share between 0 and 1, such as 0.02, not {share}."
+        )
 
 
 def field_space(site: Site, features: np.ndarray) -> FieldSpace:
@@ -153,11 +172,19 @@ def updated_model(
     rows = _remember(kept, labelled, new, truth, site.answer(new).labels.numpy())
     forgotten = len(old) - int((rows.labels[: len(kept)] == kept.labels).sum())
     rows, classes = _without_unused_classes(rows, classes, site)
+    if other := placeholder(model):
+        rows, classes = with_first_defect(rows, classes, other)
+        if not rows.labels.any():  # nothing but the stated rate can place the threshold
+            max_false_alarms = max_false_alarms or model.record["one_class"]["max_false_alarms"]
     dropped = [name for name in site.classes if name not in classes]
     truth, before = rows.labels.numpy(), rows.answers.numpy()
     places = rows_in_field(rows.ids.tolist(), field)
     groups = _groups(rows, concatenate([labelled, field.subset(places[places >= 0])]))
     whole_groups = len(np.unique(groups)) >= min(FEWEST_GROUPS, len(groups))
+    was, refitted = np.take(site.classes, site.head(features).argmax(1).numpy()), site
+    if site.patches:
+        apart = groups if whole_groups else np.arange(len(groups))
+        refitted, rows, features = refit_patches(predictor, rows, classes, apart, labelled, field)
     fit = field_space(site, features.numpy()).refit(
         Examples(rows.features.numpy(), truth),
         places,
@@ -168,10 +195,11 @@ def updated_model(
 
     counts = np.bincount(truth, minlength=len(classes))
     agrees = bool(counts.all() and (before == truth).all())
-    unchanged = agrees and max_false_alarms is None and not (forgotten or dropped)
+    # A patch head learns where to look even from images that it answered rightly.
+    unchanged = agrees and max_false_alarms is None and not (forgotten or dropped or site.patches)
     updated, after = site, before
     if not unchanged:
-        updated = site.with_head(fit.head, classes=classes, temperature=1.0)
+        updated = refitted.with_head(fit.head, classes=classes, temperature=1.0)
         after = fit.held_out.argmax(1)
     updated = dataclasses.replace(
         updated,
@@ -180,7 +208,7 @@ def updated_model(
         learnt=site.learnt | Learnt.of(labelled, among=field),
     )
 
-    was, now = (np.take(x.classes, x.head(features).argmax(1).numpy()) for x in (site, updated))
+    now = np.take(updated.classes, updated.head(features).argmax(1).numpy())
     # The labels were not drawn at random, so the field's classes are taken from the estimate.
     estimated = np.repeat(np.arange(len(classes)), np.round(fit.point.counts).astype(int))
     record = {

@@ -67,11 +67,14 @@ def fit_patch_head(
     """
     normal = ~torch.isin(labels, torch.tensor(kinds, dtype=torch.long))
     seeds = _seeds(bags, labels, folds, kinds, normal)
+    count = share_of(REMEMBERED_PATCHES, int(normal.sum()))
 
     def fit(kept: Tensor) -> PatchHead:
         rows = kept.nonzero().flatten().tolist()
         some, firsts = [bags[row] for row in rows], [seeds[row] for row in rows]
-        good = _bank(bags, kept & normal & distance, share_of(REMEMBERED_PATCHES, int(normal.sum())))
+        good = _bank(
+            bags, kept & normal & distance, share_of(REMEMBERED_PATCHES, int(normal.sum()))
+        )
         directions = _directions(some, labels[kept], kinds, firsts)
         return PatchHead(directions, torch.tensor(kinds, dtype=torch.long), good)
 
@@ -117,7 +120,10 @@ def _candidate_distances(
     bags: Sequence[Bag], members: Tensor, folds: Tensor, wanted: Tensor
 ) -> list[Tensor]:
     """Measure the `wanted` bags' first patches against those of the `members` in other folds."""
-    found, count = [torch.empty(0)] * len(bags), share_of(REMEMBERED_PATCHES // 2, int(members.sum()))
+    found, count = (
+        [torch.empty(0)] * len(bags),
+        share_of(REMEMBERED_PATCHES // 2, int(members.sum())),
+    )
     for fold in folds[wanted].unique():
         others = members & (folds != fold)
         bank = _bank(bags, others if others.any() else members, min(count, CANDIDATES)).float()
@@ -155,7 +161,9 @@ def _directions(
     chosen = [[rows] * len(kinds) for rows in seeds]  # for each bag and kind
     for step in range(ROUNDS + 1):
         if step:
-            chosen = [_strongest(x, directions, kinds, y) for x, y in zip(bags, labels, strict=True)]
+            chosen = [
+                _strongest(x, directions, kinds, y) for x, y in zip(bags, labels, strict=True)
+            ]
         for column, kind in enumerate(kinds):
             patches = [bag.tokens[rows[column]] for bag, rows in zip(bags, chosen, strict=True)]
             own = [x for x, label in zip(patches, labels, strict=True) if label == kind and len(x)]

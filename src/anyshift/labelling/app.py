@@ -97,7 +97,7 @@ def create_app(session: Session, goal: Goal, next_command: Callable[[], str]) ->
                 | {"trained": name in session.model.classes}
                 for name, key in session.classes().items()
             ],
-            "marking": getattr(session.model.active_site, "patches", None) is not None,
+            "marking": session.model.active_site.patches is not None,
             "region": session.model.decoding.region,
             "goal": goal.labels,
             "exhausted": goal.exhausted,

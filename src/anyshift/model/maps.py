@@ -28,6 +28,7 @@ from anyshift.encoders.sharing import sharing_weights
 from anyshift.heads.head import Head
 from anyshift.model.predictor import Predictor, split_stream
 from anyshift.model.site import Answers
+from anyshift.model.tiled import TileEmbedder
 
 MOST_PIXELS, LONGEST_SIDE = 2048**2, 16384  # of a map; a larger picture is scaled down
 OPACITY = 0.55
@@ -43,6 +44,8 @@ def evidence_grids(
 
     The network is taken as the predictor's adapter holds it now, and is not changed.
     """
+    if isinstance(predictor.embedder, TileEmbedder):
+        return predictor.embedder.heat_maps(images, rows)
     adapter, head = predictor.adapter, Head.of(predictor.adapter.classifier.head)
     networks: list[Any]
     encoders = predictor.embedder.encoders if adapter.head_only else []

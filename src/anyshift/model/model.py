@@ -36,6 +36,8 @@ from anyshift.model.storage import read_model, write_model
 
 log = logging.getLogger(__name__)
 
+OTHER_SHAPE = 3  # times as elongated as the source's images, which no ordinary photograph is
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -115,6 +117,9 @@ class Model:
         site = self.active_site
         tensors = self.classifier.state_dict(keep_vars=True) | {"memory": site.field.features}
         tensors |= {"reference": site.source.features} if len(site.source) else {}
+        tensors |= (
+            {f"patches.{k}": x for k, x in vars(site.patches).items()} if site.patches else {}
+        )
         settings = [x and x.model_dump(mode="json") for x in (self.decoding, site.rule)]
         about = [tensors_digest(tensors), site.classes, self.adapter, float(site.temperature)]
         return hashlib.sha256(json.dumps(about + settings).encode()).hexdigest()[:16]
@@ -433,4 +438,22 @@ def read_inputs(model: Model, images: Sequence[Any], strict: bool = False) -> Im
     if not images:
         raise UserError("Name at least one image, or a source of images.")
     source = images[0] if len(images) == 1 else list(images)
-    return load_images(source, model.decoding, strict=strict, classes=model.classes)
+    inputs = load_images(source, model.decoding, strict=strict, classes=model.classes)
+    warn_of_other_shapes(model, inputs)
+    return inputs
+
+
+def warn_of_other_shapes(model: Model, images: ImageSet) -> None:
+    """Say which images a whole-image model would squash quite unlike those that it learnt from."""
+    learnt = model.record.get("data", {}).get("image_size")
+    if not learnt or model.decoding.tile or model.decoding.region:
+        return
+    widths, heights = images.records["width"], images.records["height"]
+    ratios = np.maximum(widths, heights) / np.minimum(widths, heights) / (max(learnt) / min(learnt))
+    if len(odd := np.flatnonzero(np.maximum(ratios, 1 / ratios) > OTHER_SHAPE)):
+        log.warning(
+            f"{len(odd)} of {len(images)} images have quite another shape than the model's source, "
+            f"such as {images.paths[odd[0]]} ({widths[odd[0]]} x {heights[odd[0]]} px against "
+            f"{learnt[0]} x {learnt[1]}). Each is squashed into one square, so do not trust their "
+            "answers. Cut them to the source's shape, or train on images like them."
+        )

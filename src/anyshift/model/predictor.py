@@ -19,6 +19,7 @@ from anyshift.encoders.embed import BATCH_SIZE, Embedder, with_progress
 from anyshift.encoders.sharing import sharing_weights
 from anyshift.model.shares import SHARES_NEEDED, Shares, parse_shares
 from anyshift.model.site import Answers
+from anyshift.model.tiled import TileEmbedder
 from anyshift.transforms.streams import stream_order
 
 if TYPE_CHECKING:
@@ -64,6 +65,8 @@ class Predictor:
     def embedder(self) -> Embedder:
         """What computes the site's own features, without any adapter."""
         with torch.inference_mode(False):
+            if self.site.patches:
+                return TileEmbedder(self.model, self.device, cache=self._cache)
             options = {"cache": self._cache, "float32": self.site.float32}
             return Embedder(self.model.classifier, self.device, **options)
 
@@ -87,6 +90,8 @@ class Predictor:
         pass for the features and the novelty, so it gives them only if they are asked for.
         `on_batch` gets each batch's rows and answers, before the adapter sees the next.
         """
+        if self.site.patches and self.adapter.name == NO_ADAPTER and order is None:
+            order = np.arange(len(images))  # in which a video or an archive is quickest to read
         order = stream_order("shuffled", images.labels, seed) if order is None else order
         if not (batches := split_stream(order, batch_size)):
             return self.site.answer(self.site.source.features[:0])
@@ -94,7 +99,7 @@ class Predictor:
         parts = []
         for rows in with_progress(images, batches):
             if self.adapter.head_only:
-                answers = self._answer_features(self.embedder.of_rows(images, rows))
+                answers = self.answer_rows(images, rows)
             else:
                 answers = self.step(images.pixels(rows), features=features or novelty)
             if on_batch:
@@ -120,6 +125,13 @@ class Predictor:
         survey = self.adapter.survey_features if self.adapter.head_only else self.adapter.survey
         with plain_tensors():
             survey(inputs)
+
+    def answer_rows(self, images: ImageSet, rows: np.ndarray) -> Answers:
+        """Answer one batch of a set, as the next of a stream whose adapter needs only features."""
+        if isinstance(self.embedder, TileEmbedder):
+            features, places = self.embedder.read(images, rows)
+            return self._answer_features(features)._replace(places=places)
+        return self._answer_features(self.embedder.of_rows(images, rows))
 
     def step(self, pixels: np.ndarray, *, features: bool = False) -> Answers:
         """Answer one batch of uint8 images, as the next of the adapter's stream."""

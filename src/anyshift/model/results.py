@@ -42,6 +42,11 @@ class Prediction:
         How unlike every image that the model remembers this one is, from 0 to 1. A model that
         remembers none gives no novelty. Under an adapter that changes the encoders, it takes a
         second pass, and is given only with `details` or `max_novelty`.
+    x
+        For a model with a patch head, how far from the left the strongest evidence of a defect
+        lies, in the pixels of the upright original.
+    y
+        How far from the top it lies.
     map
         With `maps`, the file that shows the image under its heat map.
     """
@@ -53,6 +58,8 @@ class Prediction:
     guess: str | None = None
     probabilities: dict[str, float] | None = field(default=None, hash=False)
     novelty: float | None = None
+    x: int | None = None
+    y: int | None = None
     map: str | None = None
 
     @property
@@ -88,11 +95,12 @@ class Predictions(list[Prediction], Tabular):
         columns += ["error"] * any(p.error for p in self)
         columns += ["abstained", "guess"] * self._may_abstain
         columns += ["map"] * any(p.map for p in self)
+        placed = any(p.x is not None for p in self)
         for p in self:
             row = {column: getattr(p, column) for column in columns}
             if self._classes:
                 row |= {f"p_{name}": (p.probabilities or {}).get(name) for name in self._classes}
-                row["novelty"] = p.novelty
+                row |= {"novelty": p.novelty} | ({"x": p.x, "y": p.y} if placed else {})
             yield row
 
 
@@ -130,11 +138,14 @@ def predictions_of(
     """Yield a prediction for each of a site's answers."""
     table, labels = answers.probabilities.numpy(), answers.labels.tolist()
     scores = [None] * len(table) if answers.novelty is None else answers.novelty.tolist()
-    rows = zip(paths, table, labels, answers.withheld.tolist(), scores, strict=True)
-    for path, row, index, abstains, novelty in rows:
+    places = (
+        [(None, None)] * len(table) if answers.places is None else answers.places.int().tolist()
+    )
+    rows = zip(paths, table, labels, answers.withheld.tolist(), scores, places, strict=True)
+    for path, row, index, abstains, novelty, (x, y) in rows:
         label, guess = (None, classes[index]) if abstains else (classes[index], None)
         every = dict(zip(classes, row.tolist(), strict=True)) if details else None
-        yield Prediction(path, label, float(row[index]), None, guess, every, novelty)
+        yield Prediction(path, label, float(row[index]), None, guess, every, novelty, x, y)
 
 
 def input_names(images: ImageSet) -> list[str]:
@@ -155,7 +166,7 @@ def write_predictions(path: Path, predictions: Predictions) -> None:
     def cell(value: Any) -> str:
         if isinstance(value, bool):
             return "yes" if value else "no"
-        return f"{value:.6f}" if isinstance(value, float) else value or ""
+        return f"{value:.6f}" if isinstance(value, float) else "" if value is None else str(value)
 
     header = list(next(predictions._rows()))
     write_csv(
@@ -171,7 +182,8 @@ def holds_predictions(path: Path) -> bool:
         return (
             header[:3] == ["path", "label", "confidence"]
             and all(
-                re.fullmatch("error|abstained|guess|map|novelty|p_.*", x, re.S) for x in header[3:]
+                re.fullmatch("error|abstained|guess|map|novelty|x|y|p_.*", x, re.S)
+                for x in header[3:]
             )
             and all(len(r) == len(header) and re.fullmatch(r"(\d\.\d{6})?", r[2]) for r in rows)
         )

@@ -12,9 +12,11 @@ from torch import Tensor
 from anyshift.core.errors import AnyshiftError, UserError
 from anyshift.heads.head import Head
 from anyshift.heads.novelty import FEWEST_IMAGES, Novelty
+from anyshift.heads.patches import PatchHead
 from anyshift.heads.rule import Rule
 from anyshift.model.history import History
 from anyshift.model.rows import Learnt, Rows
+from anyshift.model.tiled import RememberedPatches
 
 SOURCE, FIELD = "source", "field"  # the model as trained, and a new site that is given no name
 LONGEST_NAME = 64
@@ -33,6 +35,7 @@ class Answers(NamedTuple):
     withheld: Tensor  # whether the rule leaves that image to a person
     novelty: Tensor | None  # unless there are no features, or too few remembered images
     features: Tensor | None  # from the site's own encoders, without any adapter
+    places: Tensor | None = None  # of a patch head's strongest evidence, as x and y
 
     @classmethod
     def joined(cls, parts: Sequence["Answers"]) -> "Answers":
@@ -69,6 +72,8 @@ class Site:
     source_logits: Tensor | None = None  # of `source`, from heads like this that had not seen each
     prior: Head | None = None  # the head before the first update, from which every update starts
     learnt: Learnt = dataclasses.field(default_factory=Learnt)  # the labelled field images
+    patches: PatchHead | None = None  # whose evidence is the last of the features
+    remembered_patches: RememberedPatches = dataclasses.field(default_factory=RememberedPatches)
     history: History = History()  # noqa: RUF009 (it is immutable)
 
     def answer(self, features: Tensor | None, logits: Tensor | None = None) -> Answers:

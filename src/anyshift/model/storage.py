@@ -6,10 +6,11 @@
 | `model.safetensors` | the network as trained, each site's own tensors, and the learnt ids |
 | `reference.safetensors` | the source's remembered rows, which the sites share; optional |
 | `memory.safetensors` | each site's remembered field rows; optional |
+| `patches.safetensors` | the patches from which an update fits a patch head again; optional |
 """
 
 from collections.abc import Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,17 +24,21 @@ from anyshift.core.files import read_json, write_json
 from anyshift.core.settings import Settings, validate
 from anyshift.data import Decoding
 from anyshift.encoders.architectures.base import ARCHITECTURES, Classifier
+from anyshift.encoders.architectures.tiled import Tiled
 from anyshift.encoders.backbones.base import BackboneSpec, batch_norms
 from anyshift.encoders.backbones.wrapped import check_rebuilt, checked_spec
 from anyshift.encoders.backbones.zoo import rebuild_backbone
 from anyshift.encoders.tensors import read_tensors, write_tensors
+from anyshift.heads.bags import packed, unpacked
 from anyshift.heads.head import Head
+from anyshift.heads.patches import PatchHead
 from anyshift.heads.rule import Rule
 from anyshift.model import migrations
 from anyshift.model.foreign import refuse_foreign
 from anyshift.model.history import History
 from anyshift.model.rows import Learnt, Rows
 from anyshift.model.site import SOURCE, Site
+from anyshift.model.tiled import RememberedPatches
 
 if TYPE_CHECKING:
     from anyshift.model.model import Model
@@ -41,7 +46,8 @@ if TYPE_CHECKING:
 FORMAT = 2
 CARD, WEIGHTS = "model.json", "model.safetensors"
 REFERENCE, MEMORY = "reference.safetensors", "memory.safetensors"
-MODEL_FILES = (CARD, WEIGHTS, REFERENCE, MEMORY)
+PATCHES = "patches.safetensors"
+MODEL_FILES = (CARD, WEIGHTS, REFERENCE, MEMORY, PATCHES)
 RUN_RECORD = "run.json"  # written when training starts; the card is written when it ends
 PLAN = "plan.json"  # likewise, by the default method
 
@@ -103,6 +109,7 @@ def write_model(folder: Path, model: "Model") -> None:
 
 def _files(model: "Model") -> dict[str, Tensors]:
     files = {WEIGHTS: model.network.state_dict(keep_vars=True), REFERENCE: {}, MEMORY: {}}
+    files[PATCHES] = {}
     files[WEIGHTS] |= _under("trained_on", vars(model.trained_on))
     for name, site in model.sites.items():
         files[WEIGHTS] |= _under(f"sites/{name}/learnt", vars(site.learnt))
@@ -110,6 +117,13 @@ def _files(model: "Model") -> dict[str, Tensors]:
         for part, head in {"head": site.head, "prior": site.prior}.items():
             if head and name != SOURCE:  # that site's head is the network's own
                 files[WEIGHTS] |= _under(f"sites/{name}/{part}", vars(head))
+        if site.patches:
+            files[WEIGHTS] |= _under(f"sites/{name}/patches", vars(site.patches))
+        if (kept := site.remembered_patches).source:
+            files[PATCHES] |= _under("source", packed(kept.source) | {"labels": kept.labels})
+        if kept.field:
+            tensors = packed(list(kept.field.values())) | {"ids": torch.tensor(list(kept.field))}
+            files[PATCHES] |= _under(f"sites/{name}", tensors)
         if len(site.field):
             files[MEMORY] |= _under(name, vars(site.field))
         if len(site.source):
@@ -129,6 +143,7 @@ def read_model(folder: Path, module: nn.Module | None) -> dict[str, Any]:
         files = dict(zip((WEIGHTS, REFERENCE, MEMORY), upgraded, strict=True))
     else:
         files[WEIGHTS] = tensors
+    files[PATCHES] = _read_optional(folder / PATCHES)
     try:
         sites = {name: _site(folder, name, x, network, files) for name, x in card.sites.items()}
     except TypeError as error:  # a part lacks one of its tensors
@@ -212,6 +227,9 @@ def _site(
     fitting = all(key in state and x.shape == state[key].shape for key, x in overrides.items())
     if not fitting or head.weight.shape != (len(card.classes), network.head.in_features):
         raise _foreign(folder / WEIGHTS)
+    patches = _part("patches", own)
+    if bool(patches) != isinstance(network, Tiled):
+        raise _foreign(folder / WEIGHTS)
     return Site(
         head=head,
         source=_rows(folder / REFERENCE, {} if overrides else files[REFERENCE], head),
@@ -220,8 +238,19 @@ def _site(
         source_logits=files[REFERENCE].get(f"logits/{name}"),
         prior=Head(**prior) if prior else None,
         learnt=Learnt(**_part("learnt", own)),
+        patches=PatchHead(**patches) if patches else None,
+        remembered_patches=_patches(name, files[PATCHES]),
         **dict(card),
     )
+
+
+def _patches(site: str, tensors: Tensors) -> RememberedPatches:
+    kept = RememberedPatches()
+    if source := _part("source", tensors):
+        kept = RememberedPatches(unpacked(source), source["labels"])
+    if own := _part(f"sites/{site}", tensors):
+        kept = replace(kept, field=dict(zip(own["ids"].tolist(), unpacked(own), strict=True)))
+    return kept
 
 
 def _rows(path: Path, tensors: Tensors, head: Head) -> Rows:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from anyshift.data import ImageSet, load_images, match_classes, require_readable
-from anyshift.data.class_map import MAP_ADVICE, rename_classes
+from anyshift.data.class_map import MAP_ADVICE
 from anyshift.data.names import format_list
 from anyshift.field.samples import drawn_at_random
 from anyshift.model.model import Model
@@ -18,6 +18,7 @@ from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt
 from anyshift.model.shares import Shares
 from anyshift.model.site import Answers
+from anyshift.model.tiled import with_model_classes
 from anyshift.report.weight_shift import HELD_OUT
 
 log = logging.getLogger(__name__)
@@ -99,7 +100,7 @@ def read_targets(model: Model, sources: Iterable[Any], names: Mapping[str, str])
     targets, seen, hint = [], Counter([HELD_OUT]), [*model.classes, *names]
     for source in sources:
         require_readable(images := load_images(source, model.decoding, role="field", classes=hint))
-        images, notice = rename_classes(images, names), ""
+        images, notice = with_model_classes(images, model, names), ""
         if images.classes and (match_classes(images.classes, model.classes) < 0).all():
             notice = (
                 f"None of its classes ({format_list(images.classes, 8)}) is one of the model's, "

@@ -18,7 +18,7 @@ from anyshift.serving.streams import Streams
 from anyshift.serving.uploads import Upload, decode_thumbnail, decode_uploads, read_uploads
 
 DECODERS = 2
-_ANSWERED = ("label", "confidence", "probabilities", "novelty", "abstained", "guess")
+_ANSWERED = ("label", "confidence", "probabilities", "novelty", "abstained", "guess", "x", "y")
 
 Outputs = sites.Answers  # tensors, where `Answers` is a response
 Decoded = list[np.ndarray | str]  # each file's pixels, or the reason why it has none

@@ -67,6 +67,10 @@ class Answer(BaseModel):
     )
     abstained: bool = Field(False, description="Whether the label is withheld for a person.")
     guess: str | None = Field(None, description="The class that was withheld.")
+    x: int | None = Field(
+        None, description="With a patch head, the strongest evidence, in pixels from the left."
+    )
+    y: int | None = Field(None, description="The same place, in pixels from the top.")
 
 
 class Answers(BaseModel):

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,10 @@ from typing import Any
 import numpy as np
 
 from anyshift.core.errors import suggest
+from anyshift.data import load_images
 from anyshift.encoders.embed import BATCH_SIZE, even_batches
 from anyshift.model.model import Model, limited
-from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, open_predictor
+from anyshift.model.predictor import NO_ADAPTER, AdapterSettings, Predictor, open_predictor
 from anyshift.model.shares import Shares
 from anyshift.model.site import Answers
 from anyshift.serving.drift import DriftMonitor
@@ -39,8 +41,21 @@ class ServedSite:
         self.model, self.name = self.predictor.model, model.site
         self.monitor = DriftMonitor(model.active_site)
 
+    @cached_property
+    def _plain(self) -> Predictor:
+        if self.predictor.adapter.name == NO_ADAPTER:
+            return self.predictor
+        return Predictor(self.model, device=self.predictor.device, cache=False)
+
     def answer(self, pixels: np.ndarray, *, adapt: bool) -> Answers:
+        """Answer uint8 images or, with a patch head, an array of the files that hold them."""
         predictor, batches = self.predictor, (pixels[rows] for rows in even_batches(len(pixels)))
+        if self.model.decoding.tile:
+            images = load_images(list(pixels), self.model.decoding, strict=True)
+            answering = predictor if adapt else self._plain
+            return Answers.joined(
+                [answering.answer_rows(images, x) for x in even_batches(len(images))]
+            )
         if adapt:
             return Answers.joined([predictor.step(x, features=True) for x in batches])
         features = map(predictor.embedder.of_pixels, batches)

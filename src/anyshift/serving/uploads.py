@@ -137,6 +137,8 @@ def decode_uploads(uploads: list[Upload], decoding: Decoding) -> list[np.ndarray
 
 def _decode(content: bytes, decoding: Decoding) -> np.ndarray | str:
     try:
-        return decode(content, decoding, MAX_PIXELS)
+        pixels = decode(content, decoding, MAX_PIXELS)
+        # Tiles are cut when their turn comes, since they take far more memory than their file.
+        return np.array(content, object) if decoding.tile else pixels
     except UnreadableImage as error:
         return error.cause

@@ -3,10 +3,14 @@
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
+from anyshift.data import Decoding, ImageSet
 from anyshift.encoders.backbones.zoo import SCRATCH
 from anyshift.training.settings import TrainSettings
 
 FEW_STEPS = 50
+COARSE = 2  # times fewer pixels a side than the original has
 
 
 def diverged(what: str, step: int, settings: TrainSettings) -> str:
@@ -19,14 +23,17 @@ def diverged(what: str, step: int, settings: TrainSettings) -> str:
 
 
 def at_chance(
-    scores: Mapping[str, float], classes: int, images: int, steps: int, settings: TrainSettings
+    scores: Mapping[str, float], validation: ImageSet, steps: int, settings: TrainSettings
 ) -> str | None:
     """A warning if the balanced accuracy is within two standard errors of guessing."""
+    classes, images = len(np.unique(validation.labels)), len(validation)
     chance = 1 / classes
     margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 3)
     if classes < 2 or scores["balanced_accuracy"] > chance + margin:
         return None
-    if steps < FEW_STEPS:
+    if coarse := too_coarse(validation.typical_size, validation.decoding):
+        cause = f"{coarse[:-1]}, and leave out --method and its settings"
+    elif steps < FEW_STEPS:
         cause = f"It took only {steps} steps: raise --epochs"
     elif scores["loss"] > 2 * math.log(classes):
         cause = "It is confidently wrong: lower --lr, and check that the labels fit the images"
@@ -40,6 +47,17 @@ def at_chance(
         f"The model is at chance: {scores['balanced_accuracy']:.0%} balanced accuracy on source "
         f"validation, where guessing gives {chance:.0%}. {cause}. If colour or orientation tells "
         "the classes apart, add --keep-colour or --keep-orientation."
+    )
+
+
+def too_coarse(size: tuple[int, int], decoding: Decoding) -> str | None:
+    """Return advice if `decoding` loses much of the resolution of images of this size."""
+    if (factor := (decoding.tile or max(size)) / decoding.size) < COARSE:
+        return None
+    return (
+        f"The images have {size[0]} x {size[1]} pixels and are read at 1/{factor:.0f} of that "
+        "resolution, which may erase small defects. Say where those are with --marks, read less of "
+        "each frame with --region, or name a smaller --tile."
     )
 
 

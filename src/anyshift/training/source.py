@@ -89,6 +89,7 @@ class TrainingData:
             "validation_images": len(split.validation),
             "validation_fingerprint": split.validation.fingerprint,
             "skipped": len(images.skipped),
+            "image_size": list(images.typical_size),
             "infer_groups": self.infer_groups,
             "mend_leaks": self.mend_leaks,
         } | {key: value for key in ("split_size", "sample") if (value := getattr(self, key))}
@@ -127,7 +128,8 @@ def require_classes(images: ImageSet) -> None:
     if len(np.unique(images.labels)) < 2:
         raise UserError(
             f"{images.name}: training needs images of at least two classes, "
-            f"and found only '{images.classes[images.labels[0]]}'."
+            f"and found only '{images.classes[images.labels[0]]}'. Only the default method, with "
+            "tiles, learns from good parts alone."
         )
 
 

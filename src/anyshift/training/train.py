@@ -264,8 +264,7 @@ def _finish(loop: Loop, record: dict[str, Any], out: Path) -> None:
     (loop.folder.path / CHECKPOINT).unlink(missing_ok=True)
     accuracy = f" ({scores['accuracy']:.1%} on source validation)" if scores else ""
     log.info(f"Saved epoch {state.best_epoch}{accuracy} in {out} after {duration(state.seconds)}")
-    classes, count = len(np.unique(loop.validation.labels)), len(loop.validation)
-    if scores and (warning := at_chance(scores, classes, count, state.step, loop.settings)):
+    if scores and (warning := at_chance(scores, loop.validation, state.step, loop.settings)):
         log.warning(warning)
     if len(domains := set(images.columns.get("domain", ())) - {""}) > 1:
         log.info(

@@ -1,0 +1,232 @@
+"""The default for large images: choosing a scale of tiles, and fitting a patch head at it."""
+
+import logging
+import math
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from anyshift.auto import budget
+from anyshift.auto.constants import PLANNER, TILES
+from anyshift.auto.frozen import Fit, Solver, TileFit, fewest_images
+from anyshift.auto.request import Request
+from anyshift.core.errors import UserError
+from anyshift.data import ImageSet
+from anyshift.data.marks import marks_of
+from anyshift.data.splitting import fold_numbers
+from anyshift.data.tiles import MOST_TILES_READ, spans, tile_count, too_many_tiles
+from anyshift.encoders.architectures.tiled import Tiled, has_patch_tokens, patches_a_side
+from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.embed import even_batches
+from anyshift.encoders.frozen import FrozenEncoder
+from anyshift.encoders.tiles import TileReader
+from anyshift.field.operating_point import exceeded_by
+from anyshift.heads.bags import REMEMBERED_PATCHES, share_of
+from anyshift.heads.fitting import FOLDS, balanced_weights, fit_head, out_of_fold, ridge_head
+from anyshift.heads.head import Head
+from anyshift.heads.patches import SPARE_KINDS, defect_classes, fit_patch_head, summary
+from anyshift.heads.temperature import fit_temperature
+from anyshift.model.tiled import RememberedPatches, read_bags
+
+log = logging.getLogger(__name__)
+
+
+def needs_tiles(request: Request, images: ImageSet) -> bool:
+    """Return whether the user's marks, tile size or single class call for a patch head."""
+    if request.tile == 0:
+        return False
+    return bool(request.tile) or len(images.classes) == 1 or any(map(len, marks_of(images)))
+
+
+def worth_trying(request: Request, images: ImageSet, encoder: Backbone, whole: Fit) -> bool:
+    """Return whether the images are large or long, and too hard to tell apart when read whole."""
+    size, side = images.typical_size, encoder.spec.size
+    large = max(size) >= TILES.large * side and request.tile != 0 and has_patch_tokens(encoder)
+    enough = TILES.enough_with_names if whole.anchored else PLANNER.simple_enough
+    return large and len(images.classes) <= TILES.most_classes and whole.accuracy < enough
+
+
+class TileSearch:
+    """Fits patch heads to the first of `images`, whose order must keep the classes even."""
+
+    def __init__(self, request: Request, encoder: Backbone, images: ImageSet) -> None:
+        if not has_patch_tokens(encoder):
+            raise UserError(
+                f"Marks, tiles and a single class need a vision transformer, and "
+                f"{encoder.spec.name} is none. Leave out --backbone."
+            )
+        self.request, self.backbone, self.images = request, encoder, images
+        self.encoder, self.size = FrozenEncoder(encoder, request.device), images.typical_size
+        self.one_class = images.labels.max() == 0
+        self.stages = TILES.one_class_stages if self.one_class else TILES.stages
+
+    def best(self, whole: Fit | None = None) -> Fit | None:
+        """Return the fit at the best scale, or None if that does not clearly beat `whole`."""
+        trial, found = min(len(self.images), TILES.trial_images), list[Fit]()
+        for span in (candidates := self._spans()):
+            if len(candidates) == 1 and whole is None:
+                return self._announced(self._fit(span, self._affordable(span)))
+            if self._affordable(span) < trial and (found or whole):
+                self.request.say(f"To keep the budget, did not try tiles of {span} px.")
+                break
+            fit = self._fit(span, min(trial, self._affordable(span)))
+            log.info(f"With {self._describe(span)}, it gets {fit.accuracy:.0%} right.")
+            found.append(fit)
+            # While every scale is at chance, the defects may show only at a finer one.
+            worse = fit is not min(found, key=_loss) and not all(map(at_chance, found))
+            if worse or fit.accuracy >= PLANNER.simple_enough:
+                break
+        best = min(found, key=_loss, default=None)
+        if best is None or (whole and _loss(best) > TILES.gain * _loss(whole, len(best.labels))):
+            self.request.say("Tiles did not clearly beat the whole image, so they are not used.")
+            return None
+        assert best.tiles is not None
+        if (count := self._affordable(best.tiles.span)) > len(best.labels):
+            best = self._fit(best.tiles.span, count)
+        return self._announced(best)
+
+    def _spans(self) -> list[int]:
+        """Return the sides of a tile to try, in the original's pixels, from coarse to fine."""
+        largest: tuple[int, ...] = self.size
+        side = self.backbone.spec.size
+        if not self.images.decoding.region:
+            largest = (
+                int(self.images.records["width"].max()),
+                int(self.images.records["height"].max()),
+            )
+        if span := self.request.tile:
+            if cause := too_many_tiles(largest, span):
+                raise UserError(f"{self.images.name}: has an image with {cause}. Raise --tile.")
+            return [span]
+        found = [x for x in spans(self.size, side) if tile_count(largest, x) <= MOST_TILES_READ]
+        found = found or [next(spans(largest, side))]
+        if self.one_class:  # no defect can show which scale is right
+            few = [x for x in found if tile_count(self.size, x) <= TILES.one_class_tiles]
+            return few[-1:] or found[:1]
+        boxes = np.concatenate(marks_of(self.images))
+        if len(sides := (sides := (boxes[:, 2:] - boxes[:, :2]).max(1))[sides > 0]):
+            widest = np.median(sides) * patches_a_side(self.backbone) / TILES.patches_a_mark
+            fine = [x for x in found if x <= widest]
+            # Cross-validation may yet find one scale coarser enough, at a quarter of the cost.
+            return found[max(len(found) - len(fine) - 1, 0) :]
+        return found
+
+    def _affordable(self, span: int) -> int:
+        """Return how many images may be read at this scale, within the budget and the limits."""
+        request, tiles = self.request, tile_count(self.size, span) + 1
+        count = request.settings.limit or TILES.most_tiles[request.device.type != "cpu"] // tiles
+        if self.one_class:
+            count = min(count, TILES.one_class_images)
+        if math.isfinite(request.seconds):
+            available = PLANNER.embedding_share * (request.seconds - request.spent)
+            each = tiles * budget.seconds_each(self.backbone, request.device)
+            count = min(count, int(available / each))
+        return min(max(count, fewest_images(len(self.images.classes))), len(self.images))
+
+    def _fit(self, span: int, count: int) -> Fit:
+        images = self.images.subset(slice(count))
+        labels, folds, classes = torch.tensor(images.labels), _folds(images), len(images.classes)
+        decoding = images.decoding.model_copy(update={"tile": span})
+        log.info(f"Reading {count} images as {self._describe(span)}.")
+        bags, spreads = read_bags(TileReader(self.encoder, decoding, self.stages), images)
+        whole = torch.cat([self.encoder.cached(images, rows) for rows in even_batches(count)])
+        kinds = defect_classes(bags, labels, folds)
+        patches, evidence = fit_patch_head(bags, labels, folds, kinds, distance=self.one_class)
+        unit = _deviation(F.normalize(whole))
+        gains = [float(f"{x:.4g}") for x in (unit / _deviation(spreads), unit * TILES.evidence)]
+        scores = evidence.shape[1] + SPARE_KINDS
+        with torch.random.fork_rng(devices=[]):
+            classifier = Tiled(self.backbone, classes, self.stages, scores, gains)
+        features = classifier.join([whole, spreads, evidence])
+        if self.one_class:
+            head = _threshold_head(features, scores, self.request.max_false_alarms)
+            solve, held_out = (lambda *_: head), head(features)
+        else:
+            solve, held_out = _stacked(features, labels, classes, folds, scores)
+        kept = [summary(bag, patches, share_of(REMEMBERED_PATCHES, count)) for bag in bags]
+        tiles = TileFit(classifier, span, patches, RememberedPatches(kept, labels))
+        return Fit([self.backbone], [1.0], features, labels, solve, held_out, None, False, tiles)
+
+    def _announced(self, fit: Fit) -> Fit:
+        assert fit.tiles is not None
+        passes = 1 + tile_count(self.size, fit.tiles.span) * max(self.stages) / 4
+        seconds = passes * budget.seconds_each(self.backbone, self.request.device)
+        self.request.say(
+            f"A typical image of {self.size[0]} x {self.size[1]} px is read whole and as "
+            f"{self._describe(fit.tiles.span)}."
+        )
+        log.info(f"That takes about {seconds:.2g} s an image on {self.request.device}.")
+        if (count := len(fit.labels)) < len(self.images):
+            more = "To use more, add --method auto --set limit=N."
+            self.request.say(f"Read {count} of the {len(self.images)} images as tiles. {more}")
+        return fit
+
+    def _describe(self, span: int) -> str:
+        count = tile_count(self.size, span)
+        scale = self.backbone.spec.size / span
+        return f"{count} tile{'s' * (count > 1)} of {span} px, at a scale of {scale:.2g}"
+
+
+def at_chance(fit: Fit) -> bool:
+    """Return whether the cross-validation is within two standard errors of guessing."""
+    chance = 1 / len(fit.labels.unique())
+    return fit.accuracy <= chance + 2 * math.sqrt(chance * (1 - chance) / len(fit.labels))
+
+
+def _folds(images: ImageSet) -> Tensor:
+    """Keep related images in one fold, unless frames that look alike leave a class a single one."""
+    folds = fold_numbers(images, FOLDS)
+    rows = [np.flatnonzero(images.labels == label) for label in np.unique(images.labels)]
+    if any(len(np.unique(folds[own])) < min(len(own), 2) for own in rows):
+        log.warning(
+            f"{images.name}: all images of a class are related or look alike, so cross-validation "
+            "cannot keep them apart, and its figures flatter the model."
+        )
+        folds[np.concatenate(rows)] = np.arange(len(folds)) % FOLDS
+    return torch.from_numpy(folds)
+
+
+def _stacked(
+    features: Tensor, labels: Tensor, classes: int, folds: Tensor, scores: int
+) -> tuple[Solver, Tensor]:
+    """Weigh a ridge head on the whole image against the patches' evidence, both out of fold."""
+    ridge = partial(ridge_head, classes=classes)
+    whole = out_of_fold(features[:, :-scores], labels, classes, ridge, folds)
+    # Each class's lead is counted twice among the logits, and once in the evidence.
+    inputs = torch.cat([whole, features[:, -scores:]], 1)
+    gains = 1 / inputs.std(0).nan_to_num().clamp_min(1e-6) * (inputs != inputs[0]).any(0)
+    gains[:classes] /= math.sqrt(2)
+    weigh = partial(fit_head, classes=classes, penalty=TILES.weighing_penalty)
+    top = weigh(inputs * gains, labels)
+    on_whole, on_evidence = (top.weight * gains).split([classes, scores], 1)
+
+    def solve(features: Tensor, labels: Tensor) -> Head:
+        below = ridge(features[:, :-scores], labels)
+        weight = torch.cat([on_whole @ below.weight, on_evidence], 1)
+        return Head(weight, top.bias + on_whole @ below.bias)
+
+    return solve, out_of_fold(inputs * gains, labels, classes, weigh, folds)
+
+
+def _threshold_head(features: Tensor, scores: int, false_alarms: float) -> Head:
+    """Flag an image whose distance to the good patches so few held-out good images exceed."""
+    distances = features[:, -scores].double().numpy()
+    threshold = exceeded_by(distances, np.ones(len(distances)), false_alarms)
+    slope = torch.tensor([-0.5, 0.5]) / max(distances.std(), 0.01 * threshold, 1e-6)
+    weight = torch.zeros(2, features.shape[1])
+    weight[:, -scores] = slope
+    return Head(weight, -slope * threshold)
+
+
+def _deviation(features: Tensor) -> float:
+    return float(features.var(0, correction=0).sum().sqrt().clamp_min(1e-3))
+
+
+def _loss(fit: Fit, count: int | None = None) -> float:
+    """Return the class-balanced, calibrated cross-entropy of the first held-out logits."""
+    logits, labels = fit.held_out[:count], fit.labels[:count]
+    losses = F.cross_entropy(logits / fit_temperature(logits, labels), labels, reduction="none")
+    return float(balanced_weights(labels) @ losses)

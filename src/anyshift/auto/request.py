@@ -80,7 +80,7 @@ class Request:
         """Return the settings by which the same command finds its run again."""
         checked = self.settings.model_dump(mode="json")
         asked = {
-            key: checked[key]
+            key: checked.get(key)
             for key in self.given.keys() & self.values.keys() - {"probe", "precision"}
         }
         return asked | {

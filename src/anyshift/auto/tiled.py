@@ -60,7 +60,7 @@ class TileSearch:
             )
         self.request, self.backbone, self.images = request, encoder, images
         self.encoder, self.size = FrozenEncoder(encoder, request.device), images.typical_size
-        self.one_class = images.labels.max() == 0
+        self.one_class = not images.labels.any()
         self.stages = TILES.one_class_stages if self.one_class else TILES.stages
 
     def best(self, whole: Fit | None = None) -> Fit | None:

@@ -151,6 +151,11 @@ def evaluate(
     model = open_model(run, site)
     predictor = open_predictor(model, adapt, shares, adapter_settings, device)
     corruptions = parse_corruptions([corrupt] if isinstance(corrupt, str) else corrupt)
+    if corruptions and model.decoding.tile:
+        raise UserError(
+            "Corruptions are made for small square images, and this model reads the originals as "
+            "tiles. Leave out --corrupt."
+        )
     names = read_class_map(map)
     sets = [read_target(model, target, names, strict) for target in targets]
     # Every refusal comes before any image is corrupted or fed.

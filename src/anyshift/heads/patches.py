@@ -72,9 +72,7 @@ def fit_patch_head(
     def fit(kept: Tensor) -> PatchHead:
         rows = kept.nonzero().flatten().tolist()
         some, firsts = [bags[row] for row in rows], [seeds[row] for row in rows]
-        good = _bank(
-            bags, kept & normal & distance, share_of(REMEMBERED_PATCHES, int(normal.sum()))
-        )
+        good = _bank(bags, kept & normal & distance, count)
         directions = _directions(some, labels[kept], kinds, firsts)
         return PatchHead(directions, torch.tensor(kinds, dtype=torch.long), good)
 

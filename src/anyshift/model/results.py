@@ -19,6 +19,8 @@ from anyshift.model.site import Answers
 if TYPE_CHECKING:
     import pandas
 
+_OPTIONAL_COLUMN = re.compile("error|abstained|guess|map|novelty|x|y|p_.*", re.S)
+
 
 @dataclass(frozen=True, slots=True)
 class Prediction:
@@ -181,10 +183,7 @@ def holds_predictions(path: Path) -> bool:
         header = next(rows)
         return (
             header[:3] == ["path", "label", "confidence"]
-            and all(
-                re.fullmatch("error|abstained|guess|map|novelty|x|y|p_.*", x, re.S)
-                for x in header[3:]
-            )
+            and all(_OPTIONAL_COLUMN.fullmatch(x) for x in header[3:])
             and all(len(r) == len(header) and re.fullmatch(r"(\d\.\d{6})?", r[2]) for r in rows)
         )
     return False

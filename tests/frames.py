@@ -5,13 +5,13 @@ import csv
 import numpy as np
 from PIL import Image
 
-FRAME, DEFECT = (192, 128), 5
+FRAME, DEFECT = (192, 128), 7
 COLOURS = {"pit": (0, 0, 0), "stain": (255, 60, 60)}
 
 
 def frame(kind, rng, size=FRAME):
     """Return a picture of uneven grey, and the box of its defect if `kind` is one."""
-    light = Image.fromarray(rng.normal(rng.uniform(120, 150), 8, (4, 6)).astype("f4"))
+    light = Image.fromarray(rng.normal(rng.uniform(195, 215), 8, (4, 6)).astype("f4"))
     grey = np.array(light.resize(size, Image.Resampling.BICUBIC)) + rng.normal(0, 4, size[::-1])
     picture = Image.fromarray(grey.clip(0, 255).astype("u1")).convert("RGB")
     if kind not in COLOURS:

@@ -10,6 +10,9 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import anyshift
+from anyshift.data import load_images
+from anyshift.training.diagnosis import at_chance
+from anyshift.training.settings import parse_settings
 from anyshift import UserError
 from anyshift.serving.app import create_app
 from anyshift.serving.streams import Streams
@@ -81,9 +84,10 @@ def test_large_images_keep_no_tiles_that_do_not_help_and_failure_names_the_resol
     model = anyshift.train((pictures, ["a", "b"] * 20), tmp_path / "default")
     assert model.decoding.tile is None and "Tiles did not clearly beat" in caplog.text
     assert "192 x 128 pixels and are read at 1/6" in caplog.text
-    caplog.clear()
-    anyshift.train((pictures, ["a", "b"] * 20), tmp_path / "erm", settings=QUICK, epochs=1, lr=1e-9)
-    assert "192 x 128 pixels and are read at" in caplog.text and "--epochs" not in caplog.text
+    scores, images = {"balanced_accuracy": 0.5, "loss": 0.7}, load_images(pictures, model.decoding)
+    labelled = images.replace(classes=("a", "b"), labels=np.arange(40) % 2)
+    advice = at_chance(scores, labelled, 10, parse_settings({}))
+    assert "192 x 128 pixels and are read at 1/6" in advice and "--epochs" not in advice
 
 
 def test_marks_on_some_images_teach_several_kinds(tmp_path):

@@ -10,15 +10,14 @@ from fastapi.testclient import TestClient
 from PIL import Image
 
 import anyshift
-from anyshift.data import load_images
-from anyshift.training.diagnosis import at_chance
-from anyshift.training.settings import parse_settings
 from anyshift import UserError
+from anyshift.data import load_images
 from anyshift.serving.app import create_app
 from anyshift.serving.streams import Streams
+from anyshift.training.diagnosis import at_chance
+from anyshift.training.settings import parse_settings
 from tests.frames import FRAME, frame, write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
-from tests.tiny import QUICK
 
 pytestmark = pytest.mark.usefixtures("small_world")
 

@@ -1,10 +1,10 @@
 """A patch head, which scores every patch of an image for each kind of defect.
 
 A kind is one direction among the patch tokens. It is a ridge regression of defect patches against
-the background and against the patches of other classes that scored highest so far. An image's
-label says only that some patch shows its class, so its defect patches are taken to be those that
-score highest, under its marks if it has any (Andrews et al., NeurIPS 2002). Without any marks, the
-first ones are those furthest from every patch of the normal class.
+the background, the other kinds, and the patches of other classes that scored highest so far. An
+image's label says only that some patch shows its class, so its defect patches are taken to be those
+that score highest, under its marks if it has any (Andrews et al., NeurIPS 2002). Without any marks,
+the first ones are those furthest from every patch of the normal class.
 
 Where no defect has been seen, the score is that distance itself (Damm et al., WACV 2025).
 """
@@ -155,25 +155,22 @@ def _directions(
         return directions
     count = share_of(REMEMBERED_PATCHES, len(bags))
     background = _Moments.of([bag.tokens[bag.sampled][:count] for bag in bags])
-    hard: list[list[Tensor]] = [[] for _ in kinds]
-    chosen = [[rows] * len(kinds) for rows in seeds]  # for each bag and kind
+    hard: list[list[Tensor]] = [[] for _ in kinds]  # for each kind, from images of other classes
     for step in range(ROUNDS + 1):
-        if step:
-            chosen = [
-                _strongest(x, directions, kinds, y) for x, y in zip(bags, labels, strict=True)
-            ]
-        for column, kind in enumerate(kinds):
-            patches = [bag.tokens[rows[column]] for bag, rows in zip(bags, chosen, strict=True)]
-            own = [x for x, label in zip(patches, labels, strict=True) if label == kind and len(x)]
-            if step:
-                hard[column] += [x for x, y in zip(patches, labels, strict=True) if y != kind]
-            if own:
-                negatives = [background, *([_Moments.of(hard[column])] if hard[column] else [])]
-                directions[column] = _ridge(_Moments.of(own), negatives)
+        own: list[list[Tensor]] = [[] for _ in kinds]
+        for bag, label, first in zip(bags, labels.tolist(), seeds, strict=True):
+            chosen = _strongest(bag, directions, kinds, label) if step else [first] * len(kinds)
+            for column, found in enumerate(chosen):
+                if len(found) and (step or label == kinds[column]):
+                    (own if label == kinds[column] else hard)[column].append(bag.tokens[found])
+        for column in (column for column, patches in enumerate(own) if patches):
+            rivals = [x for other, patches in enumerate(own) if other != column for x in patches]
+            negatives = [background, *(_Moments.of(x) for x in (hard[column], rivals) if x)]
+            directions[column] = _ridge(_Moments.of(own[column]), negatives)
     return directions
 
 
-def _strongest(bag: Bag, directions: Tensor, kinds: Sequence[int], label: Tensor) -> list[Tensor]:
+def _strongest(bag: Bag, directions: Tensor, kinds: Sequence[int], label: int) -> list[Tensor]:
     """Return the bag's top patches for each kind, which for its own lie under any marks."""
     scores, marked = bag.tokens.float() @ directions.T, bag.marked.nonzero().flatten()
     return [

@@ -67,6 +67,14 @@ def test_a_rare_class_comes_before_the_accuracy(model):
     assert judge(model, [[190, 0], [7, 3]]).reasons.startswith("Of 10 labelled 'b', it finds 3.")
 
 
+def test_a_rare_class_that_the_model_lacks_is_the_verdict(model):
+    labels = np.repeat([0, 1, 2], [100, 100, 2])
+    found = answered("ab", labels % 2, labels % 2)
+    found = dataclasses.replace(found, images=found.images.replace(labels=labels, classes="abz"))
+    verdict = on_target(found, *score_labelled(found), None, Steps("run", model, PLAIN, "data"))
+    assert "lacks" in verdict.headline and "never answer 'z' (2)" in verdict.reasons
+
+
 def test_learnt_and_chosen_images_never_enter_the_verdict(model):
     right = np.repeat([True, False, True], [150, 60, 150])
     verdict = judge(model, [[150, 30], [30, 150]], learnt=right)

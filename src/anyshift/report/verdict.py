@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from anyshift.data.class_map import MAP_ADVICE
 from anyshift.data.manifest import from_record
+from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import Recall
 from anyshift.field.commands import command_line, path_or, reading_flags, unused_name
 from anyshift.field.estimate import LOW_ACCURACY, WIDEST_USEFUL, Estimate
@@ -151,10 +153,14 @@ def _measured(name: str, scored: Scored, partly: bool, steps: Steps) -> Verdict:
     elif worst.high < LOW_ACCURACY:
         reasons = f"{reasons} {_finds(label, worst)}"
 
+    if unknown := score.unknown_classes:  # however rare, it may be the defect that matters
+        listed = format_list(f"'{label}' ({count:,})" for label, count in unknown.items())
+        reasons = f"It can never answer {listed}. {MAP_ADVICE} {reasons}"
+        return Verdict("bad", f"The model lacks some of the classes of {name}.", reasons, mend)
     clearly_weak = min(high, *(recall.high for recall in present.values())) < LOW_ACCURACY
     if high - low > WIDEST_USEFUL and not clearly_weak:
         headline = f"There are too few labels to judge the model on {name}."
-        more = steps.report("Write this report on more images, with or without labels:")
+        more = steps.report("Write this report on more labelled images:")
         return Verdict("warning", headline, reasons, steps.sample() if partly else more)
     if min(score.balanced_accuracy, score.accuracy if report.uneven else low) <= chance:
         reasons += f" {_beside_guessing(score.balanced_accuracy, chance)}"

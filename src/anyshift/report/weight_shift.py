@@ -25,8 +25,10 @@ class Shift:
 
 
 def measure_shift(model: Model, sets: Sequence[ImageSet], device: str) -> Shift | None:
-    """Return the activations on each set, or None for a model without branches."""
-    if not isinstance(model.classifier, BranchedClassifier):
+    """Return the activations on each set, or None for a model without branches or with tiles."""
+    if model.active_site.patches is not None or not isinstance(
+        model.classifier, BranchedClassifier
+    ):
         return None
     rows = [(images.name, branch_activations(model, images, device) or []) for images in sets]
     return Shift([(TRAINING, model.classifier.w.tolist()), *rows])

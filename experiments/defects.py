@@ -1,7 +1,7 @@
 """Are small defects found, and where? `python experiments/defects.py DATA_ROOT [--only NAME...]`.
 
 Every model has the default settings. Marks and field labels are simulated from each set's own
-`boxes.csv` and labels. `frames` and `strips` are generated into the folder of the runs.
+`boxes.csv` and labels. The other sets are generated into the folder of the runs.
 """
 
 import csv
@@ -24,7 +24,11 @@ from anyshift.field.update import updated_model
 from anyshift.model.predictor import Predictor
 
 SEEDS, LABELS, GOOD_IMAGES, PATCHES_A_TILE = range(5), 50, 16, 16
-GENERATED = {"frames": ((2048, 2048), "pit"), "strips": ((4096, 256), "scratch")}
+GENERATED = {
+    "frames": ((2048, 2048), ["pit"]),
+    "strips": ((4096, 256), ["scratch"]),
+    "kinds": ((1024, 256), ["pit", "scratch"]),
+}
 DOMAINS = {"roads": ("rio_grande", "federal_district")}
 
 Figures = dict[str, Any]
@@ -34,9 +38,9 @@ class Benchmark:
     def __init__(self, name: str, root: Path, runs: Path) -> None:
         self.name, self.runs, self.folder = name, runs, root / name
         if name in GENERATED:
-            self.folder, (size, kind) = runs / "generated" / name, GENERATED[name]
+            self.folder, (size, kinds) = runs / "generated" / name, GENERATED[name]
             if not (self.folder / "boxes.csv").exists():
-                write_set(self.folder, size, {"train": 60, "field": 25}, [kind])
+                write_set(self.folder, size, {"train": 60, "field": 25}, kinds)
         self.source, self.field = (self.folder / x for x in DOMAINS.get(name, ("train", "field")))
         self.marks, self.boxes = self.folder / "boxes.csv", dict[Path, list[np.ndarray]]()
         with self.marks.open() as file:
@@ -60,9 +64,11 @@ class Benchmark:
         images = images or load_images(self.field, model.decoding)
         found, good = model.predict(images, details=True), self.good.name
         truth = [Path(x.path) in self.boxes for x in found]
+        names = [Path(x.path).parent.name for x in found]
+        names = [name if name in model.classes else model.classes[1] for name in names]
         figures = {
             "auroc": roc_auc_score(truth, [-x.probabilities[good] for x in found]),
-            "balanced_accuracy": balanced_accuracy_score(truth, [x.label != good for x in found]),
+            "balanced_accuracy": balanced_accuracy_score(names, [x.label for x in found]),
             "false_alarms": np.mean([x.label != good for x in found], where=~np.array(truth)),
         }
         if span := model.decoding.tile:
@@ -120,13 +126,9 @@ def main() -> None:
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("anyshift.auto").setLevel(logging.INFO)
     for name in ("commutators", "roads", *GENERATED):
-        for row, measure in list(ROWS.items())[: None if name == "roads" else 3]:
+        for row, measure in list(ROWS.items())[: {"roads": None, "commutators": 3}.get(name, 2)]:
             key = f"{name}/{row}"
-            if (
-                {key, name} & set(arguments.only)
-                if arguments.only
-                else key not in stored("defects")
-            ):
+            if {key, name} & only if only else key not in stored("defects"):
                 figures = measure(Benchmark(name, arguments.root, arguments.runs))
                 print(key, figures, flush=True)
                 store("defects", key, figures, arguments.runs)

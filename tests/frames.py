@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image
 
 FRAME, DEFECT = (192, 128), 7
-COLOURS = {"pit": (0, 0, 0), "stain": (255, 60, 60)}
+COLOURS = {"pit": (0, 0, 0), "stain": (0, 255, 255)}
 
 
 def frame(kind, rng, size=FRAME):

@@ -1,5 +1,6 @@
 """The manual's examples run as they stand, on tiny networks and generated images."""
 
+import contextlib
 import re
 import shlex
 import shutil
@@ -13,13 +14,14 @@ import uvicorn
 
 import anyshift
 from anyshift.cli import app
+from tests.frames import write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
 from tests.sites import fill, truth
 from tests.tiny import write_folders
 
 DOCS = Path(__file__).parents[1] / "docs"
 # These have tests of their own, or need a network, a cluster or the papers' data.
-ELSEWHERE = {"extending.md", "deployment.md", "sharing.md"}
+ELSEWHERE = {"defects.md", "extending.md", "deployment.md", "sharing.md"}
 ONLY_PARSED = re.compile(r"^(study|fetch|demo) |hf://|--recipe|--mlflow|--corrupt all|report comp")
 TINY = ["--backbone", "test_resnet", "--size", "32", "--epochs", "1", "--set", "weights=none"]
 CLASSES = {"c0": "good", "c1": "scratch", "c2": "dent"}
@@ -58,6 +60,11 @@ def files(tmp_path_factory, tiny_siglip, tiny_vit):
             file.rename(root / name / f"{file.parent.name}-{file.name}")
     for seed, name in enumerate(("scrap", "scrap-2")):
         write_folders(named(tints(180, 20 + seed)).subset(range(1, 180, 3)), root / name)
+    with contextlib.chdir(root):  # so that the marks name the frames from there
+        write_frames(Path("frames"), {"good": 10, "pit": 10})
+    write_frames(root / "good-parts", {"good": 8}, seed=1)
+    for file in write_frames(root / "line", {"good": 20, "pit": 4}, seed=2).glob("*/*"):
+        file.rename(root / "line" / f"{file.parent.name}-{file.name}")
     with pytest.MonkeyPatch.context() as patch:
         set_planner(patch, encoders=(tiny_siglip, tiny_vit))
         anyshift.train(root / "photos", root / "model")

@@ -1,5 +1,6 @@
 """Every command and method on a simulated GPU."""
 
+import contextlib
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from anyshift.demos.digits import digits
 from anyshift.methods import METHODS
 from anyshift.testing import stripes
 from tests.cli.test_wrap import save_timm
+from tests.frames import write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
 from tests.simulated_gpu import DeviceFault, simulated_gpu
 from tests.sites import fill, write_site
@@ -56,6 +58,10 @@ CASES = [
     "train photos --out new",
     "train photos --out new --field field --shares even",
     f"train photos --out new --method l2gp {TINY} --set select=augmented",
+    "train frames --marks frames.csv --out new",
+    "train good --out new",
+    "update tiled frames --labels frames --out new",
+    "predict tiled frames --out new.csv --details --maps maps",
     "update model field --labels sample.csv --out new",
     "update network field --labels sample.csv --out new",
     "wrap checkpoint --classes c0,c1,c2 --source photos --out new",
@@ -72,8 +78,11 @@ def files(tmp_path_factory, tiny_siglip, tiny_vit):
         write_folders(tints(3, 3), root / name)
     save_timm(root / "checkpoint")
     field = write_site(root / "field", 66)
-    with pytest.MonkeyPatch.context() as patch:
+    write_frames(root / "good", {"ok": 5}, size=(64, 32))
+    with contextlib.chdir(root), pytest.MonkeyPatch.context() as patch:
         set_planner(patch, encoders=(tiny_siglip, tiny_vit), simple_enough=2)
+        write_frames(Path("frames"), {"ok": 5, "pit": 5}, size=(64, 32))
+        anyshift.train("frames", "tiled", tile=32, device="cpu")
         anyshift.train(root / "photos", root / "model", device="cpu")
     anyshift.train(root / "photos", root / "network", settings=QUICK, device="cpu")
     anyshift.label(root / "model", field, labels=root / "sample.csv", random=True, page=False)

@@ -1,10 +1,12 @@
 """Small defects in large frames, from training to the server, on a tiny untrained encoder."""
 
 import csv
-import io
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
@@ -18,6 +20,8 @@ from anyshift.training.diagnosis import at_chance
 from anyshift.training.settings import parse_settings
 from tests.frames import FRAME, frame, write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
+
+MANUAL = Path(__file__).parents[2] / "docs" / "defects.md"
 
 pytestmark = pytest.mark.usefixtures("small_world")
 
@@ -114,8 +118,8 @@ def test_the_place_counts_from_the_corner_of_the_original_and_not_of_the_region(
 def test_an_image_has_one_answer_alone_in_a_folder_and_from_the_server(model, data):
     among = model.predict(data / "field", details=True)[-1]
     (alone,) = anyshift.load(data / "model").predict(among.path, details=True)
-    with TestClient(create_app(Streams(model))) as client, open(among.path, "rb") as file:  # noqa: PTH123
-        content = file.read()
+    with TestClient(create_app(Streams(model))) as client:
+        content = Path(among.path).read_bytes()
         served = [client.post(f"/predict{x}", content=content).json() for x in ("", "?stream=a")]
     for answer in (vars_of(alone), *(x["predictions"][0] for x in served)):
         assert (answer["label"], answer["x"], answer["y"]) == ("pit", among.x, among.y)
@@ -144,16 +148,17 @@ def test_an_image_of_too_many_tiles_is_refused_with_the_limit(model):
 
 
 @pytest.mark.parametrize("region", [None, "8,0,190,100"])
-def test_the_exported_file_takes_any_size_and_gives_the_place(region, data, tmp_path):
-    onnxruntime = pytest.importorskip("onnxruntime")
+def test_the_exported_file_takes_any_size_and_gives_the_place(region, data, tmp_path, monkeypatch):
     source = data / ("source/ok" if region else "source")
     images = ([*map(Image.open, sorted(source.iterdir()))], ["ok"] * 20) if region else source
     model = anyshift.train(images, tmp_path / "m", tile=32, region=region, precision="float32")
-    assert anyshift.export(model, tmp_path / "m.onnx", data=data / "field").agreement >= 0.95
-    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    monkeypatch.chdir(tmp_path)
+    assert anyshift.export(model, "model.onnx", data=data / "field").agreement >= 0.95
+    (example,) = re.findall(r"```python\n(.*?)```", MANUAL.read_text("utf-8"), re.DOTALL)
     for size in [FRAME, (333, 101)] + [(30, 20), (40, 400)] * (not region):
-        picture = np.array(frame("pit", np.random.default_rng(3), size)[0].convert("RGB"))
-        probabilities, place = session.run(["probabilities", "place"], {"originals": picture[None]})
+        frame("pit", np.random.default_rng(3), size)[0].save(picture := "frame.png")
+        exec(example, found := {})
+        probabilities, place = found["probabilities"], found["place"]
         (expected,) = model.predict(picture, details=True)
         assert probabilities[0, 0] == pytest.approx(expected.probabilities["ok"], abs=0.03)
         assert place[0] == pytest.approx([expected.x, expected.y], abs=1)
@@ -192,14 +197,11 @@ def test_good_parts_alone_flag_defects_and_grow_into_a_classifier(data, tmp_path
 def test_the_rest_of_the_loop_takes_a_tiled_model(model, data, tmp_path, command, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run, field = data / "model", data / "field"
-    sample = io.StringIO()
-    write_frames(tmp_path / "sample", {"ok": 30, "pit": 30}, seed=9)
-    anyshift.estimate(run, "sample", sample="sample-labels.csv", sample_size=60)
-    rows = list(csv.DictReader(open("sample-labels.csv", encoding="utf-8-sig")))  # noqa: PTH123, SIM115
-    writer = csv.DictWriter(sample, rows[0])
-    writer.writeheader()
-    writer.writerows(row | {"label": row["path"].split("/")[-2]} for row in rows)
-    (tmp_path / "sample-labels.csv").write_text(sample.getvalue())
+    sample = write_frames(tmp_path / "sample", {"ok": 30, "pit": 30}, seed=9)
+    anyshift.estimate(run, sample, sample="sample-labels.csv", sample_size=60)
+    rows = pandas.read_csv("sample-labels.csv")
+    rows["label"] = [Path(path).parent.name for path in rows.path]
+    rows.to_csv("sample-labels.csv", index=False)
     for line in (
         f"estimate {run} {field}",
         f"label {run} {field} --labels labels.csv --count 6 --no-page",

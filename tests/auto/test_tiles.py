@@ -166,7 +166,7 @@ def test_the_exported_file_takes_any_size_and_gives_the_place(region, data, tmp_
 
 def test_update_learns_a_new_kind_and_keeps_the_old_one_without_the_source(data, tmp_path):
     model = anyshift.train(data / "source", tmp_path / "model", tile=32)
-    later, marks = data / "later", data / "later.csv"
+    later, marks, run = data / "later", data / "later.csv", tmp_path / "model"
     updated = anyshift.update(
         tmp_path / "model", later, labels=later, marks=marks, out=tmp_path / "a"
     )

@@ -65,21 +65,21 @@ class TileSearch:
 
     def best(self, whole: Fit | None = None) -> Fit | None:
         """Return the fit at the best scale, or None if that does not clearly beat `whole`."""
-        trial, found = min(len(self.images), TILES.trial_images), list[Fit]()
+        trial, best, least = min(len(self.images), TILES.trial_images), None, math.inf
         for span in (candidates := self._spans()):
             if len(candidates) == 1 and whole is None:
                 return self._announced(self._fit(span, self._affordable(span)))
-            if self._affordable(span) < trial and (found or whole):
+            if self._affordable(span) < trial and (best or whole):
                 self.request.say(f"To keep the budget, did not try tiles of {span} px.")
                 break
             fit = self._fit(span, min(trial, self._affordable(span)))
             log.info(f"With {self._describe(span)}, it gets {fit.accuracy:.0%} right.")
-            found.append(fit)
-            # While every scale is at chance, the defects may show only at a finer one.
-            worse = fit is not min(found, key=_loss) and not all(map(at_chance, found))
-            if worse or fit.accuracy >= PLANNER.simple_enough:
+            # A finer scale places a defect better, so it stands unless it is clearly worse.
+            if best and TILES.gain * _loss(fit) > least:
                 break
-        best = min(found, key=_loss, default=None)
+            best, least = fit, min(least, _loss(fit))
+            if fit.accuracy >= PLANNER.simple_enough:
+                break
         if best is None or (whole and _loss(best) > TILES.gain * _loss(whole, len(best.labels))):
             self.request.say("Tiles did not clearly beat the whole image, so they are not used.")
             return None

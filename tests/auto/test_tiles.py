@@ -167,9 +167,7 @@ def test_the_exported_file_takes_any_size_and_gives_the_place(region, data, tmp_
 def test_update_learns_a_new_kind_and_keeps_the_old_one_without_the_source(data, tmp_path):
     model = anyshift.train(data / "source", tmp_path / "model", tile=32)
     later, marks, run = data / "later", data / "later.csv", tmp_path / "model"
-    updated = anyshift.update(
-        tmp_path / "model", later, labels=later, marks=marks, out=tmp_path / "a"
-    )
+    updated = anyshift.update(run, later, labels=later, marks=marks, out=tmp_path / "a")
     write_frames(tmp_path / "test", {"ok": 10, "pit": 10, "stain": 10}, seed=7)
     assert balanced(anyshift.load(tmp_path / "a"), tmp_path / "test") >= 0.9
     assert hits(updated.predict(tmp_path / "test"), tmp_path / "test") >= 0.9

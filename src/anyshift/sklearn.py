@@ -45,6 +45,9 @@ class Classifier(ClassifierMixin, BaseEstimator):
 
     Examples
     --------
+    >>> from sklearn.model_selection import cross_val_score
+    >>> paths = sorted(Path("photos").glob("*/*"))
+    >>> labels = [path.parent.name for path in paths]
     >>> classifier = Classifier(method="probe", backbone="facebook/dinov2-small")
     >>> cross_val_score(classifier, paths, labels, cv=3)
     array([0.94, 0.96, 0.95])

@@ -5,6 +5,7 @@ import json
 import pytest
 import timm
 import torch
+import transformers
 from timm.models._hub import save_for_hf
 
 import anyshift
@@ -73,6 +74,18 @@ def test_a_transformers_folder_becomes_a_model(command, tmp_path):
     assert str(tmp_path) not in (tmp_path / "run" / "model.json").read_text()
     edit_config(tmp_path / "vit", problem_type="multi_label_classification")
     assert "independent probability" in command(*line, "--overwrite")[2]
+
+
+def test_a_transformers_folder_may_be_grey_and_not_square(command, tmp_path):
+    shape = {"num_channels": 1, "embedding_size": 8, "hidden_sizes": [8], "depths": [1]}
+    network = transformers.ResNetForImageClassification(transformers.ResNetConfig(**shape)).eval()
+    network.save_pretrained(tmp_path / "hub")
+    scaling = {"image_mean": [0.5], "image_std": [0.25], "size": {"height": 12, "width": 32}}
+    transformers.ViTImageProcessor(**scaling).save_pretrained(tmp_path / "hub")
+    assert command("wrap", tmp_path / "hub", "--out", tmp_path / "run")[0] == 0
+    own = network.resnet(X[:, :1, :12]).pooler_output.flatten(1).detach()
+    found = anyshift.load(tmp_path / "run").embed(list(PIXELS[:, :12, :, 0]))
+    assert found == pytest.approx(own, abs=1e-5)
 
 
 def test_what_is_no_classifier_in_safetensors_is_refused(

@@ -141,6 +141,8 @@ def create_adapter(
 
     Examples
     --------
+    >>> model = anyshift.load("l2gp-model")
+    >>> pixels = np.zeros((8, model.decoding.size, model.decoding.size, 3), np.uint8)
     >>> adapter = create_adapter("ttbn", model.classifier, {"momentum": 0.05})
     >>> logits = adapter.predict(model.classifier.prepare(pixels))
     """

@@ -140,8 +140,8 @@ def evaluate(
 
     Examples
     --------
-    >>> result = anyshift.evaluate("model", "paintings", "sketches", adapt="ttbn")
-    >>> result.accuracy, result.targets[0].recall["dog"]
+    >>> result = anyshift.evaluate("l2gp-model", "paintings", "sketches", adapt="ttbn")
+    >>> result.accuracy, result.targets[0].recall["scratch"]
     (0.56, 0.41)
     """
     if not targets:

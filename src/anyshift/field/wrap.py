@@ -99,10 +99,11 @@ def wrap(
 
     Examples
     --------
-    >>> model = anyshift.wrap(network, ["cat", "dog"], size=224, mean=MEAN, std=STD, source="val")
+    >>> network = timm.create_model("resnet18", num_classes=3)  # and train it
+    >>> model = anyshift.wrap(network, ["dent", "good", "scratch"], source="photos-held-out")
     >>> anyshift.estimate(model, "field").accuracy
     0.71
-    >>> model.save("model")
+    >>> model.save("wrapped")
     """
     given = {"classes": classes, "size": size, "mean": mean, "std": std}
     given = {k: x for k, x in (given | {"interpolation": interpolation}).items() if x is not None}

@@ -63,7 +63,7 @@ class Model:
     --------
     >>> model = anyshift.load("model")
     >>> model.predict("field/0001.jpg")[0].label
-    'cat'
+    'good'
     """
 
     network: Classifier = field(repr=False)  # as it was trained; all sites share its encoders
@@ -139,7 +139,7 @@ class Model:
 
         Examples
         --------
-        >>> model.at_site("source").site
+        >>> anyshift.load("updated").at_site("source").site
         'source'
         """
         if site is None or site == self.site:
@@ -202,6 +202,7 @@ class Model:
 
         Examples
         --------
+        >>> model, frame = anyshift.load("model"), pd.DataFrame({"path": ["a.jpg", "b.jpg"]})
         >>> frame["label"] = model.predict(frame.path).to_pandas().label
         """
         adapter, limits = (adapt, shares, adapter_settings), (min_confidence, max_novelty)
@@ -270,7 +271,8 @@ class Model:
 
         Examples
         --------
-        >>> model.predict_proba(["a.jpg", "b.jpg"])[:, model.classes.index("cat")]
+        >>> model = anyshift.load("model")
+        >>> model.predict_proba(["a.jpg", "b.jpg"])[:, model.classes.index("good")]
         array([0.97, 0.02], dtype=float32)
         """
         with self._ready(site, (adapt, shares, adapter_settings), device) as predictor:
@@ -309,7 +311,7 @@ class Model:
 
         Examples
         --------
-        >>> model.embed(["a.jpg", "b.jpg"]).shape
+        >>> anyshift.load("model").embed(["a.jpg", "b.jpg"]).shape
         (2, 768)
         """
         return self._embed(images, site, batch_size, device, strict)[1]
@@ -324,7 +326,7 @@ class Model:
 
         Examples
         --------
-        >>> anyshift.wrap(network, classes=["cat", "dog"]).save("model")
+        >>> anyshift.load("updated", site="source").save("copy")
         """
         protect_checkpoint(path := Path(folder).expanduser())
         write_model(path, self)
@@ -389,7 +391,7 @@ def load(
     Examples
     --------
     >>> anyshift.load("model").classes
-    ('cat', 'dog')
+    ('dent', 'good', 'scratch')
     """
     return Model(**read_model(model_folder(run), backbone)).at_site(site)
 

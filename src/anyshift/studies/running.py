@@ -118,7 +118,7 @@ def study(
 
     Examples
     --------
-    >>> result = anyshift.study("compare", "comparison", data="photos", seeds=[0])
+    >>> result = anyshift.study("compare", "comparison", data="sites", seeds=[0])
     >>> print(result.tables[0].rows, result.failed)
     """
     if dry_run and tables_only:

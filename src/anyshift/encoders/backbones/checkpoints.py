@@ -93,9 +93,10 @@ def _of_processor(name: str, channels: int) -> dict[str, Any]:
     found = (from_settings(settings, 0) if channels == 1 else read_preprocessing(name))._asdict()
     found["interpolation"] = "bicubic" if settings.get("resample") == Resampling.BICUBIC else None
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
-    if isinstance(size := crop or settings.get("size"), dict) and "width" in size:
-        found["size"] = size.get("height", size["width"]), size["width"]
-    return found
+    size = crop or settings.get("size")
+    if isinstance(size, dict) and size.get("height") != size.get("width"):
+        found["size"] = size.get("height"), size.get("width")
+    return {key: value for key, value in found.items() if value}
 
 
 def _open_timm(name: str, saved: dict[str, Any], size: tuple[int, int] | None) -> nn.Module:

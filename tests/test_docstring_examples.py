@@ -101,7 +101,7 @@ def quick(monkeypatch, small_world):  # noqa: F811
     monkeypatch.setattr(comparison, "TRAINING_IMAGES", 40)
 
 
-@pytest.mark.parametrize(("module", "text"), docstrings())
+@pytest.mark.parametrize(("module", "text"), list(docstrings()))
 def test_an_example_runs(module, text, files, quick, tmp_path, monkeypatch, tiny_vit):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
     for variable in ("HOME", "USERPROFILE"):  # for ~/datasets

@@ -94,8 +94,9 @@ def _of_processor(name: str, channels: int) -> dict[str, Any]:
     found["interpolation"] = "bicubic" if settings.get("resample") == Resampling.BICUBIC else None
     crop = settings.get("crop_size") if settings.get("do_center_crop", True) else None
     size = crop or settings.get("size")
-    if isinstance(size, dict) and size.get("height") != size.get("width"):
-        found["size"] = size.get("height"), size.get("width")
+    shape = [size.get(side) for side in ("height", "width")] if isinstance(size, dict) else [0]
+    if all(shape) and shape[0] != shape[1]:
+        found["size"] = shape
     return {key: value for key, value in found.items() if value}
 
 
@@ -129,7 +130,7 @@ def _open_timm(name: str, saved: dict[str, Any], size: tuple[int, int] | None) -
             f"trained at another size, give that as --size. {' '.join(str(error).split())[:300]}"
         ) from error
     if not labels and hub.without_prefix(name).startswith("timm/") and not Path(name).exists():
-        labels = _imagenet_labels(outputs)
+        labels = _imagenet_labels(options["num_classes"])
     network.pretrained_cfg = config | {"architecture": blueprint["name"], "label_names": labels}
     network._model_args = options  # where timm itself records them, in its later releases
     return network.eval()

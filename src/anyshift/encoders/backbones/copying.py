@@ -22,7 +22,7 @@ def copy_module(module: M, memo: Memo | None = None) -> M:
     memo.update({id(layer): object.__new__(type(layer)) for layer in layers})
     for layer in layers:
         state = nn.Module.__getstate__(layer)
-        vars(memo[id(layer)]).update({key: _copy(value, memo) for key, value in state.items()})
+        memo[id(layer)].__dict__.update({key: _copy(value, memo) for key, value in state.items()})
     return memo[id(module)]
 
 

@@ -51,7 +51,8 @@ class Wrapper(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.config.get("squeezes") and x.shape[0] == 1:
             return self.forward(torch.cat([x, x]))[:1]
-        token = _TAPPED.set(tapped := [])
+        tapped: list[Tensor] = []
+        token = _TAPPED.set(tapped)
         try:
             returned = self.model(self.fit(x))
         finally:
@@ -185,6 +186,8 @@ def _summary(backbone: Backbone) -> Tensor:
     backbone = backbone if backbone.mean.is_cpu else copy.deepcopy(backbone).cpu()
     with evaluating(backbone), torch.autocast("cpu", enabled=False):
         features = backbone(trial_input(backbone.spec)[3:].to(backbone.mean.dtype)).double()
+    if backbone.spec.config["logarithm"]:  # near 0 and 1, a probability is mostly rounding
+        features = features.clamp(-7, 7)
     angles = np.outer(np.arange(1, features.shape[1] + 1) ** 2, np.arange(1, 9))
     return (features @ torch.from_numpy(np.cos(angles))).float()
 

@@ -18,6 +18,7 @@ from torch import nn
 import anyshift
 from anyshift import UserError
 from anyshift.encoders.backbones.blueprints import OwnCode, make_blueprint
+from anyshift.exporting.graph import metadata
 
 CLASSES = ["a", "b", "c"]
 INPUT = {"size": 16, "mean": 0, "std": 1}
@@ -115,6 +116,10 @@ def closure():
     return net
 
 
+def with_extra_state():
+    return type("Extra", (Net,), {"get_extra_state": lambda _: "text"})()
+
+
 def hooked():
     net = Net()
     net.register_forward_hook(lambda layer, _, y: y.flip(1) if layer is net else y)
@@ -131,6 +136,7 @@ def hooked():
         (lambda: Net(lambda net, z: net.last(z).argmax(1)), "returns a Tensor without"),
         (lambda: Net(lambda net, z: (z, z[:, :2])), "'0' has 8, '1' has 2"),
         (lambda: Net(lambda net, z: net.last(z) * np.nan), "not numbers"),
+        (with_extra_state, "cannot be saved as plain"),
         (closure, "would not be saved"),
         (hooked, "probabilities differ"),
     ],
@@ -156,6 +162,14 @@ def test_a_module_that_is_not_square_gets_its_own_shape(shape, interpolation):
     for pixels in pictures(*shape), pictures(90, 70):
         resized = [Image.fromarray(x).resize(shape[::-1], resampling) for x in pixels]
         assert_answers(model, pixels, net.answers(batch(resized)))
+
+
+def test_an_export_says_how_to_feed_a_module_that_is_not_square():
+    model = anyshift.wrap(Net(shape=(8, 32)), CLASSES, size=(8, 32), mean=0, std=1)
+    assert (
+        "32 wide and 8 high with the antialiased bilinear filter. "
+        "Resize all of it to 32x32 with Pillow's nearest filter. Feed"
+    ) in metadata(model)["preprocessing"]
 
 
 def test_a_timm_model_says_that_it_is_not_square(tmp_path):

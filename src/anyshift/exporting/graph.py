@@ -106,8 +106,8 @@ def metadata(model: Model) -> dict[str, str]:
         crop += f"Resize it to {shape[1]} wide and {shape[0]} high with the {interpolation}. "
         interpolation = "nearest filter"
     feed = (
-        f"{crop}Resize all of it to {size}x{size} with Pillow's antialiased {interpolation} "
-        f"filter. Feed uint8 (batch, {size}, {size}, 3)."
+        f"{crop}Resize all of it to {size}x{size} with Pillow's {interpolation}. "
+        f"Feed uint8 (batch, {size}, {size}, 3)."
     )
     if model.decoding.tile:
         feed = "Neither crop nor resize it. Feed uint8 (batch, height, width, 3)."

@@ -47,6 +47,11 @@ def take_apart(module: nn.Module, spec: BackboneSpec, classes: int, output: str 
     The head is the module's last linear layer. If its answers come from anything else, the
     features are its logits and the head passes them on. `spec` describes the input.
     """
+    if not all(isinstance(x, Tensor) and not x.is_quantized for x in module.state_dict().values()):
+        raise UserError(
+            f"{spec.name} holds quantised weights or other state that cannot be saved as plain "
+            "tensors. Wrap the float model that it was made from."
+        )
     network, x = _float_copy(module), trial_input(spec)
     wrapper = Wrapper(network, spec.config, own_code=True)
     rows = _first_pass(wrapper, x, spec)

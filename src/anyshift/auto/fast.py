@@ -1,5 +1,6 @@
 """`--min-speed`: a student in place of the default model, where that would be too slow."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,10 +16,13 @@ from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import MOST_SOURCE_ROWS
 from anyshift.model.site import SOURCE
+from anyshift.training.diagnosis import too_coarse
 from anyshift.training.distillation.students import HEADROOM, choose_student
 from anyshift.training.distillation.teaching import Lesson, teach
 from anyshift.training.source import TrainingData
 from anyshift.training.train import Options
+
+log = logging.getLogger(__name__)
 
 
 def needs_student(request: Request, encoders: Sequence[Backbone]) -> bool:
@@ -61,6 +65,8 @@ def fast_model(
             "That speed costs accuracy at a new site. With images from there, train without "
             "--min-speed, and then run `anyshift distill`."
         )
+        if too_coarse(images.typical_size, images.decoding):
+            log.warning(f"If the defects are small, leave out --min-speed. {SMALL_DEFECTS}")
         lessons = {SOURCE: Lesson(images.classes)}
         model = teach(images, images.subset([]), lessons, SOURCE, settings, folder, options)
     data = model.record["data"] | {"sources": source.paths, "sample": source.sample}

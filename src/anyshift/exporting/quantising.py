@@ -1,6 +1,7 @@
 """An ONNX graph with 8-bit weights and arithmetic."""
 
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ def with_int8_products(graph: onnx.ModelProto) -> onnx.ModelProto:
 
     As there, each token has its own scale, so an image's answer does not depend on its batch.
     """
-    body = graph.graph
+    _regroup_gelus(body := graph.graph)
     tensors, nodes = {x.name: x for x in body.initializer}, []
     tensors |= {f"int8/{k}": numpy_helper.from_array(x, f"int8/{k}") for k, x in _CONSTANTS.items()}
     for node in body.node:
@@ -102,6 +103,23 @@ def with_int8_products(graph: onnx.ModelProto) -> onnx.ModelProto:
     body = helper.make_graph(nodes, body.name, body.input, body.output, kept)
     versions = {"opset_imports": graph.opset_import, "ir_version": graph.ir_version}
     return helper.make_model(body, functions=graph.functions, **versions)
+
+
+def _regroup_gelus(body: onnx.GraphProto) -> None:
+    """Write x · (½ · (1 + erf)) as ½ · (x · (1 + erf)), which ONNX Runtime makes one operator."""
+    readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+    for node in body.node:
+        for name in node.input:
+            readers[name].append(node)
+    for erf in (node for node in body.node if node.op_type == "Erf"):
+        chain = [erf]
+        while len(chain) < 4 and len(following := readers[chain[-1].output[0]]) == 1:
+            chain += following
+        if [node.op_type for node in chain] == ["Erf", "Add", "Mul", "Mul"]:
+            _, total, inner, outer = chain
+            half = int(inner.input[0] == total.output[0])
+            x = int(outer.input[0] == inner.output[0])
+            inner.input[half], outer.input[x] = outer.input[x], inner.input[half]
 
 
 def _whole_weights(weight: np.ndarray) -> dict[str, np.ndarray] | None:

@@ -56,7 +56,7 @@ def choose_student(
 ) -> TrainSettings:
     """Return the settings of the best student that classifies `speed` images a second here.
 
-    What `values` names is kept, and an image is never given more than `largest` pixels a side.
+    What `values` names is kept. Otherwise an image gets at most `largest` pixels a side.
     """
     fastest = 0.0
     for settings in _candidates(values, largest, speed is not None):
@@ -130,7 +130,8 @@ def _untrained(settings: TrainSettings) -> Classifier:
 def _candidates(values: Mapping[str, Any], largest: int, timed: bool) -> Iterator[TrainSettings]:
     """Yield the students that `values` allows, the most accurate first."""
     settings = student_settings(values)
-    if timed and settings.method == FROZEN and not values.keys() & {"backbone", "size", "weights"}:
+    named = values.keys() & {"backbone", "size", "weights"}
+    if timed and settings.method == FROZEN and not named and largest >= SIZES[0]:
         yield settings.model_copy(update={"backbone": LARGE, "size": SIZES[0]})
     spec = describe(settings.backbone, settings.size)
     shrinks = settings.size is None and spec.library == "timm"

@@ -17,6 +17,7 @@ from anyshift.demos import comparison, line, tour
 from anyshift.demos.digits import digits
 from anyshift.methods import METHODS
 from anyshift.testing import stripes
+from anyshift.training.distillation import students
 from tests.cli.test_wrap import save_timm
 from tests.frames import write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
@@ -27,7 +28,7 @@ from tests.tiny import QUICK, write_folders
 COMMANDS = typer.main.get_command(app).commands
 TINY = "--backbone test_resnet --size 32 --epochs 1 --set weights=none"
 DEMO = "demo --out new"  # it is slow and only calls other commands, so one device is enough
-# `model` is a default model, and `network` is one with batch norm.
+# `model` is a default model, `tiled` has a patch head, and `network` has batch norm.
 CASES = [
     "adapt model field --shares even --out new",
     "adapt network field --adapt ttbn --out new",
@@ -35,6 +36,8 @@ CASES = [
     "calibrate model field --labels sample.csv --min-recall c2=0.5 --out new",
     "compare model network --data photos",
     DEMO,
+    "distill model field --out new",
+    "distill model field --out new --min-speed 0.01",
     f"distill model field --out new {TINY}",
     "embed model field --out new.npz",
     "estimate model field",
@@ -56,10 +59,15 @@ CASES = [
     "study compare --data domains --out new --method erm --seed 0 --set backbone=test_resnet "
     "--set weights=none --set size=32 --set epochs=1",
     "train photos --out new",
+    "train photos --out new --min-speed 0.01",
     "train photos --out new --field field --shares even",
     f"train photos --out new --method l2gp {TINY} --set select=augmented",
     "train frames --marks frames.csv --out new",
     "train good --out new",
+    "adapt tiled frames --shares even --out new",
+    "label tiled frames --labels new.csv --count 2 --no-page",
+    "report tiled --data frames --out new.html",
+    "serve tiled --port 0",
     "update tiled frames --labels frames --out new",
     "predict tiled frames --out new.csv --details --maps maps",
     "update model field --labels sample.csv --out new",
@@ -124,6 +132,9 @@ def test_a_command_runs_on_the_device(kind, case, files, tmp_path, monkeypatch, 
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "files"))
     monkeypatch.setenv("ANYSHIFT_CACHE", str(tmp_path / "cache"))  # or no encoder would run
     monkeypatch.setattr(uvicorn.Server, "run", answer_requests)
+    monkeypatch.setattr(students, "SIZES", (32,))
+    for student in ("SMALL", "LARGE"):
+        monkeypatch.setattr(students, student, str(files / "checkpoint"))
     shorten_demo(monkeypatch)
     with simulated_gpu(kind) as gpu:
         code, _, said = command(*case.split())

@@ -1,4 +1,4 @@
-"""The results of experiments/speed.py, latency.py and memory.py."""
+"""The results of experiments/speed.py, latency.py, labelling_page.py and memory.py."""
 
 from tables import shown, stored, table
 
@@ -42,6 +42,15 @@ def cpu_speed() -> str:
         ),
     ]
     return table(["What", "Compared with", "anyshift", "Baseline", "Ratio"], rows, text=2)
+
+
+@shown
+def next_picture() -> str:
+    rows = [
+        [size.replace(" ", " × "), *(f"{ms:.0f} ms" for ms in times.values())]
+        for size, times in stored("labelling-page")["ms"].items()
+    ]
+    return table(["Pixels", "Median", "95th percentile", "Longest"], rows)
 
 
 @shown

@@ -25,6 +25,8 @@ from anyshift.labelling.app import Goal, create_app
 from anyshift.labelling.session import Session
 from anyshift.serving.sockets import bind
 from tests.browser import page, running  # noqa: F401
+from tests.frames import write_frames
+from tests.planning import small_world  # noqa: F401
 from tests.sites import read_rows, site, truth, write_site  # noqa: F401
 
 
@@ -329,7 +331,10 @@ def test_a_phone_held_sideways_shows_a_usable_picture_and_a_pinch_zooms(page, st
     expect(page.locator("#scale")).to_have_text("2.5×")
 
 
+@pytest.mark.usefixtures("small_world")
 def test_a_click_or_a_box_is_saved_in_the_originals_pixels(page, start, file, tmp_path):
+    source = write_frames(tmp_path / "source", {"ok": 4, "pit": 4}, size=(1500, 1000))
+    model = anyshift.train(source, tmp_path / "model", marks=tmp_path / "source.csv")
     field = write_photo(tmp_path / "field", (3000, 2000))
 
     def mark():
@@ -342,10 +347,7 @@ def test_a_click_or_a_box_is_saved_in_the_originals_pixels(page, start, file, tm
     start(field=field)
     look(page)
     expect(page.locator("#marker")).to_be_hidden()
-    page.route(
-        "**/state", lambda r: r.fulfill(json=(x := r.fetch().json()) and x | {"marking": True})
-    )
-    page.reload()
+    start(model, field)
     look(page)
     move_to(2400, 1500)
     page.mouse.down()
@@ -365,7 +367,7 @@ def test_a_click_or_a_box_is_saved_in_the_originals_pixels(page, start, file, tm
     assert mark() == pytest.approx([1600, 900, 1600, 900], abs=1) and mark()[:2] == mark()[2:]
     assert marks_of(load_images(file, Decoding(size=32)))[0].tolist() == [mark()]
     press(page, "Delete")
-    assert (read_rows(file)[0]["left"], saved(file)) == ("", {"photo.png": "c1"})
+    assert (read_rows(file)[0]["left"], saved(file)) == ("", {"photo.png": "pit"})
 
 
 def test_a_grid_confirms_the_ordinary_ones_and_asks_for_the_odd_ones(page, start, file):

@@ -153,12 +153,16 @@ def test_two_tabs_and_a_kill_lose_none_of_200_answers(page, stripes_run, file, t
         tabs[1].set_viewport_size({"width": 1600, "height": 1000})
         tabs[1].locator("nav [value=grid]").click()
         work_until(100)
+        expect(page.locator("#count")).to_have_text(f"{len(given)} of 200 labelled")
         waiting = look(page)
     page.keyboard.press("3")
     expect(page.locator("#problem")).to_contain_text(f"{waiting} was not saved")
+    for tab in tabs:
+        expect(tab.locator("#offline")).to_be_visible()
     assert saved(file) == given
     with running(*words, "--random"):
-        expect(page.locator("#offline")).to_be_hidden()
+        for tab in tabs:
+            expect(tab.locator("#offline")).to_be_hidden()
         work_until(200)
         expect(page.locator("#next")).to_contain_text("anyshift calibrate")
     assert saved(file) == given and len(given) == 200
@@ -175,7 +179,8 @@ def test_a_second_tab_follows_the_first_and_never_overwrites_it(page, start, fil
     assert saved(file) == given
 
     second.route("**/state", lambda route: route.fulfill(json={}))  # it now falls behind
-    expect(page.locator("#name")).to_have_text(look(second))
+    page.reload()
+    assert look(page) == look(second)
     given[press(page, "1")[0]] = "c0"
     press(second, "s")
     expect(second.locator("#problem")).to_contain_text("answered elsewhere")

@@ -225,13 +225,13 @@ class Sheet:
         _replace(self._journal, json.dumps(entries).encode(), like=self.path)
 
     def _entries(self) -> list[Entry]:
-        """Return the journal, unless it is of another file that had this name."""
+        """Return the journal, unless it is damaged, or of another file that had this name."""
         try:
             entries: list[Entry] = json.loads(self._journal.read_bytes())
-        except (FileNotFoundError, PermissionError, ValueError):
+            known = {entry["first"] for entry in entries}
+            known |= {cells["path"] for entry in entries for cells in entry["rows"]}
+        except (FileNotFoundError, PermissionError, ValueError, TypeError, KeyError):
             return []
-        known = {entry["first"] for entry in entries}
-        known |= {cells["path"] for entry in entries for cells in entry["rows"]}
         return [] if known.isdisjoint(self.column("path")) else entries
 
     def _lost(self) -> list[Entry]:

@@ -85,6 +85,18 @@ function show(id) {
   clearSearch();
 }
 
+// Ask again for the pictures that did not load.
+function retry() {
+  if (viewer.failed) show(shown);
+  for (const button of [...$("tiles").children].filter(({ firstChild }) => !firstChild.naturalWidth)) {
+    button.remove();
+    if (screen?.ids.includes(button.value)) {
+      screen.odd.delete(button.value);
+      screen.shownAt = null;
+    }
+  }
+}
+
 function compare(name, number) {
   const urls = name === null ? [] : examplesOf(name, "screen");
   compared = urls.length ? { name, number: number % urls.length, count: urls.length } : null;
@@ -154,6 +166,7 @@ function rename() {
 // Drawing
 
 function render() {
+  if (!$("offline").hidden && !answers.offline) retry();
   Object.assign($("offline"), { textContent: answers.offline, hidden: !answers.offline });
   $("problem").hidden = !answers.failures.length;
   $("failures").textContent = answers.failures.join("\n");
@@ -374,7 +387,7 @@ $("marker").onclick = () => {
   render();
 };
 $("retry").onclick = () => {
-  show(shown);
+  retry();
   render();
 };
 $("back").onclick = () => switchTo("past");

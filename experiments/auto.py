@@ -1,6 +1,6 @@
 """How good is the default? `python experiments/auto.py DATA_ROOT [RUN ...]`.
 
-A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:erm`, or `student`. Without any, all that
+A run is PAIR:METHOD, such as `pacs-photo:auto` or `bar:erm`. Without any, all that
 have no result yet are made. The adapter `auto` is told each target's class shares, to the nearest
 5%.
 """
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from auto_sets import LARGE, PACS, RIVALS_TARGET_LIMIT, Pair, pacs_sample, pairs
+from auto_sets import RIVALS_TARGET_LIMIT, Pair, pairs
 from filelock import FileLock
 
 import anyshift
@@ -21,8 +21,6 @@ from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "auto.json"
 ADAPTERS = {"auto": ("auto", "none"), "erm": ("ttbn",)}
-LESSONS = 600  # unlabelled images of each target that the student sees
-STUDENT_TEST = 1000  # the next ones
 
 
 def stated_shares(model: anyshift.Model, images: ImageSet) -> dict[str, float]:
@@ -65,17 +63,6 @@ def measure(pair: Pair, method: str, out: Path) -> dict[str, Any]:
     }
 
 
-def student(root: Path, runs: Path) -> dict[str, Any]:
-    field = [pacs_sample(root, domain, LARGE, 0, LESSONS) for domain in PACS[1:]]
-    field = [images.replace(labels=np.full(len(images), -1)) for images in field]
-    model = anyshift.distill(runs / "pacs-photo-auto", *field, out=runs / "student")
-    tests = {
-        d: pacs_sample(root, d, model.decoding, LESSONS, LESSONS + STUDENT_TEST) for d in PACS[1:]
-    }
-    scores = {name: score(answers(model, test, "none"), test) for name, test in tests.items()}
-    return {"distilled": model.info["distilled"], "scores": {"none": scores}}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("root", type=Path)
@@ -93,13 +80,10 @@ def main() -> None:
     names = given.names
     if not names:
         names = [f"{n}:{m}" for n in known for m in ADAPTERS if m == "auto" or known[n]().rivals]
-        names = [name for name in [*names, "student"] if name not in stored()]
+        names = [name for name in names if name not in stored()]
     for name in names:
         pair, _, method = name.partition(":")
-        if name == "student":
-            result = student(given.root, given.runs)
-        else:
-            result = measure(known[pair](), method, given.runs / f"{pair}-{method}")
+        result = measure(known[pair](), method, given.runs / f"{pair}-{method}")
         result |= {"provenance": provenance("auto")}
         with FileLock(given.runs / ".results.lock"):
             write_json(given.results, dict(sorted((stored() | {name: result}).items())))

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from auto_sets import PACS, PACS_SAMPLE, pacs_sample
 from real_pairs import DIRECTIONS, PAIRS, parser, store, stored
 from speed import in_turns
 
@@ -32,7 +31,7 @@ from anyshift.field.update import field_space
 from anyshift.model.model import new_model
 from anyshift.model.predictor import Predictor
 
-MIN_SPEED, BATCH_SIZE = 50, 8
+BATCH_SIZE = 8
 ROUNDING_IMAGES = 200
 BUDGET = 180  # seconds
 
@@ -101,28 +100,12 @@ def field_work(root: Path, runs: Path) -> dict[str, float]:
     return found
 
 
-def fast_models(root: Path, runs: Path) -> dict[str, Any]:
-    """Train with `min_speed`, and return each model's size and its balanced accuracy."""
-    results = {}
-    for name, source, target in [*PAIRS, ("pacs", "photo", None)]:
-        model = anyshift.train(root / name / source, runs / f"fast-{name}", min_speed=MIN_SPEED)
-        targets = (
-            [root / name / target]
-            if target
-            else [pacs_sample(root, x, model.decoding, 0, PACS_SAMPLE) for x in PACS[1:]]
-        )
-        accuracy = anyshift.evaluate(model, *targets).balanced_accuracy
-        results[name] = {"size": model.decoding.size, "accuracy": round(100 * accuracy, 1)}
-    return results
-
-
 def speeds(root: Path, runs: Path) -> dict[str, float]:
     """Return the images a second of each model, from pixels and without the feature cache."""
     siglip = Probe(create_backbone(SIGLIP), 2).eval()
     models = {
         "siglip": new_model(siglip, ("a", "b"), Decoding(size=224)),
         "default": PAIRS[0].model("default", root, runs),
-        "fast": anyshift.load(runs / "fast-blood"),
     }
 
     def rival(model: anyshift.Model) -> Callable[[], Any]:
@@ -135,7 +118,7 @@ def speeds(root: Path, runs: Path) -> dict[str, float]:
 
 
 def rounding(root: Path, runs: Path) -> dict[str, float]:
-    """Compare the default's answers in int8 with those of the graph that `export` writes."""
+    """Compare the default's answers in int8 with those of its rounded weights, as on a GPU."""
     model = PAIRS[0].model("default", root, runs)
     images = PAIRS[0].field(root, model)
     images = images.subset(content_order(images)[:ROUNDING_IMAGES])
@@ -150,7 +133,7 @@ def rounding(root: Path, runs: Path) -> dict[str, float]:
 
 def main() -> None:
     given = parser(__doc__).parse_args()
-    for part in (training, busy_budget, field_work, fast_models, speeds, rounding):
+    for part in (training, busy_budget, field_work, speeds, rounding):
         if part.__name__ not in stored("auto_time"):
             store(
                 "auto_time",

@@ -6,7 +6,6 @@ import numpy as np
 
 from tables import NOT_RUN, paired_gain, shown, stored, table
 
-PACS = {"photo": "photos", "art_painting": "paintings", "cartoon": "cartoons", "sketch": "sketches"}
 OTHERS = {
     "pacs-photo": "PACS, from photos",
     "renamed-photo": "The same with the classes named `c0` to `c6`",
@@ -60,15 +59,6 @@ def _lead(ours: np.ndarray | None, theirs: np.ndarray | None, same_pictures: boo
 
 
 @shown
-def auto_student() -> str:
-    results = stored("auto")
-    rows = hits(results, "student", "none")
-    cells = [NOT_RUN] * 4 if rows is None else [*map(percent, rows), percent(rows)]
-    names = [name.capitalize() for name in list(PACS.values())[1:]]
-    return table([*names, "Mean"], [cells], text=0)
-
-
-@shown
 def auto_seconds() -> str:
     found = stored("auto_time")
     train, field, speed = found["training"], found["field_work"], found["speeds"]
@@ -86,9 +76,8 @@ def auto_seconds() -> str:
         ["Refitting alone, likewise", f"{field['refit 10000']} s, {field['refit 100000']} s"],
         ["Images a second: both encoders in int8", speed["default"]],
         ["Images a second: SigLIP alone in float32", speed["siglip"]],
-        ["Images a second: with `--min-speed 50`", speed["fast"]],
         [
-            "Blood cells that get one label in int8 and exported",
+            "Blood cells that get one label in int8 and with rounded weights alone",
             "{same} of {images}".format(**gap),
         ],
         ["The gap in their probabilities: mean and largest", "{mean}, {largest}".format(**gap)],

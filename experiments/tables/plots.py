@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 
 from tables import ROOT
 from tables.claims import measured
+from tables.fast import accuracy_and_speed, draw_accuracy_and_speed
 from tables.field import PAIRS, labelled
 
 COUNTS = (0, 20, 30, 40, 50, 75, 100)
@@ -61,6 +62,7 @@ def draw_claims(axes: Axes, found: dict[str, list[float]]) -> None:
 PLOTS: dict[Callable[[], Any], Callable[[Axes, Any], None]] = {
     label_curves: draw_label_curves,
     claims: draw_claims,
+    accuracy_and_speed: draw_accuracy_and_speed,
 }
 
 

@@ -144,7 +144,7 @@ def test_known_defects_join_the_labels_and_uneven_classes_lead_with_recalls(
     assert accuracy(anyshift.predict(out, write_line(tmp_path / "new parts", 40, 40, 3))) > 0.97
 
 
-def test_the_false_alarms_are_set_and_not_dropped_in_silence(
+def test_the_false_alarms_are_set_and_kept_until_they_are_dropped(
     command, tint_run, line, tmp_path, caplog
 ):
     file, out = labelled(tint_run, line, tmp_path / "labels.csv"), tmp_path / "new"
@@ -153,8 +153,11 @@ def test_the_false_alarms_are_set_and_not_dropped_in_silence(
     assert "about 20% of 'c0' get another" in command("update", tint_run, line, *flags, "0.2")[1]
     good = sorted(line.glob("c0-*"))
     assert 1 - accuracy(anyshift.predict(out, good)) == pytest.approx(0.2, abs=0.02)
-    anyshift.update(out, line, labels=file, out=tmp_path / "later")
-    assert "The last update had --max-false-alarms 0.2" in caplog.text
+    later = anyshift.update(out, line, labels=file, out=tmp_path / "later")
+    assert 1 - accuracy(later.predict(good)) == pytest.approx(0.2, abs=0.02)
+    free = anyshift.update(later, line, labels=file, out=tmp_path / "free", max_false_alarms=1)
+    assert free.info["updates"][-1]["max_false_alarms"] is None
+    assert accuracy(free.predict(good)) > 0.95
     anyshift.update(out, line, labels=file, out=tmp_path / "strict", max_false_alarms=0.001)
     assert "extrapolated. Give at least 1000" in caplog.text
 
@@ -230,3 +233,13 @@ def test_blank_rows_of_another_file_take_no_label_back(tint_run, site, tmp_path)
     )
     second = anyshift.update(first, site, labels=file, out=tmp_path / "two")
     assert second.info["updates"][-1]["labelled"] == 24
+
+
+def test_a_typo_is_no_class_unless_it_is_vouched_for(tint_run, site, tmp_path, caplog):
+    images = sorted(site.iterdir())[::5]
+    names = dict.fromkeys(images[:3], "scratch") | {images[3]: "scrach"}
+    file = label_file(tmp_path / "a.csv", images, row=lambda x: f"{x},{names.get(x, truth(x))}")
+    model = anyshift.update(tint_run, site, labels=file, out=tmp_path / "one")
+    assert model.classes[3:] == ("scratch",) and "--map 'scrach=scrach'" in caplog.text
+    model = anyshift.update(model, site, labels=file, out=tmp_path / "two", map="scrach=scrach")
+    assert model.classes[3:] == ("scratch", "scrach")

@@ -23,7 +23,11 @@ def update(
     marks: options.Marks = None,
     max_false_alarms: Annotated[
         float | None,
-        Option(metavar="X", help="The share of the commonest class that may be flagged, as 0.02."),
+        Option(
+            metavar="X",
+            help="The share of the commonest class that may be flagged, as 0.02. The site keeps "
+            "it for later updates; 1 drops it.",
+        ),
     ] = None,
     class_map: options.ClassMap = None,
     seed: options.StreamSeed = 0,

@@ -22,6 +22,7 @@ from anyshift.field.patches import refit_patches, with_first_defect
 from anyshift.field.refit import Examples, FieldSpace, Refit
 from anyshift.field.samples import drawn_at_random, groups_of, read_sheet, require_labels
 from anyshift.field.sites import site_to_write
+from anyshift.field.typos import without_typos
 from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import UNLABELLED, Learnt, Rows, image_ids
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 LabelSource = str | PathLike[str]
 
 TYPO_LIKENESS = 0.75
+NO_LIMIT = 1  # as `max_false_alarms`, this drops the site's limit
 FEWEST_TO_JUDGE = 10  # labels of a class; even if all ten are found, its recall may be 74%
 FEWEST_GROUPS = 5  # with fewer, a fit that lacks a whole group is too unlike the one that is saved
 CAVEAT = (
@@ -78,7 +80,8 @@ def update(
     labels
         A label file, such as the one that `label` writes, or a folder of class folders, or a list
         of these. Images from outside the field, such as known defects, teach their class and leave
-        the field's class shares alone. A name that the model lacks becomes a new class.
+        the field's class shares alone. A name that the model lacks becomes a new class,
+        unless it is a rare near miss of a class. A `map` of that name to itself keeps it.
     out
         The folder for the new model.
     overwrite
@@ -89,8 +92,9 @@ def update(
         For a model with a patch head, a file that says where the labelled images' defects are. A
         label file may hold such marks itself.
     max_false_alarms
-        The share of the field's commonest class that may get another answer, such as 0.02. By
-        default, missing a class and raising a false alarm count alike.
+        The share of the field's commonest class that may get another answer, such as 0.02. The
+        site keeps it for later updates, until one gives 1. Without a limit, missing a class and
+        raising a false alarm count alike.
     map
         As for `evaluate`.
 
@@ -105,7 +109,8 @@ def update(
     >>> model.info["updates"][-1]["new_classes"]
     ['scratch']
     """
-    check_false_alarms(max_false_alarms)
+    if max_false_alarms != NO_LIMIT:
+        check_false_alarms(max_false_alarms)
     if not (sources := [labels] if isinstance(labels, str | PathLike) else list(labels)):
         raise UserError("Name at least one label file, or a folder of class folders.")
     folder, names = RunFolder(out), read_class_map(map)
@@ -125,6 +130,8 @@ def update(
         sheet = with_marks(sheet, marks)
     with folder.claim(overwrite) as claim:
         predictor, files = Predictor(model, device=device), [Path(x.name).name for x in sheets]
+        folders = [name for x in sheets if Path(x.name).is_dir() for name in x.classes]
+        sheet = without_typos(sheet, model.classes, [*names.values(), *folders])
         model = updated_model(predictor, field, sheet, max_false_alarms, files)
         model.save(claim.folder.path)
     log.info(f"Saved the model in {folder.path}, with the site '{model.site}' updated")
@@ -162,6 +169,8 @@ def updated_model(
     An image that `sheet` lists without a label is forgotten. The history records `files`.
     """
     model, site, labelled = predictor.model, predictor.site, sheet.subset(sheet.labels >= 0)
+    earlier = (site.history.updates or [{}])[-1].get("max_false_alarms")
+    max_false_alarms = None if max_false_alarms == NO_LIMIT else max_false_alarms or earlier
     classes, truth = _classes(labelled, model.classes)
     features, new = (predictor.embed(images) for images in (field, labelled))
     if not (features.isfinite().all() and new.isfinite().all()):
@@ -196,7 +205,8 @@ def updated_model(
     counts = np.bincount(truth, minlength=len(classes))
     agrees = bool(counts.all() and (before == truth).all())
     # A patch head learns where to look even from images that it answered rightly.
-    unchanged = agrees and max_false_alarms is None and not (forgotten or dropped or site.patches)
+    limited = max_false_alarms or earlier  # a limit that is dropped moves the threshold too
+    unchanged = agrees and not limited and not (forgotten or dropped or site.patches)
     updated, after = site, before
     if not unchanged:
         updated = refitted.with_head(fit.head, classes=classes, temperature=1.0)
@@ -231,7 +241,7 @@ def updated_model(
         "after": _figures(after, truth, classes),
         "caveat": CAVEAT.format(why=_bias(labelled, whole_groups)),
     }
-    _warn(record, fit, site)
+    _warn(record, fit)
     if (places < 0).all() and not counts.all():
         log.warning(
             "No labelled image is in the field, and some classes have no label, so the field's "
@@ -323,8 +333,8 @@ def _groups(rows: Rows, images: ImageSet) -> np.ndarray:
     return np.array([known.get(key, -1 - row) for row, key in enumerate(rows.ids.tolist())])
 
 
-def _warn(record: dict[str, Any], fit: Refit, site: Site) -> None:
-    """Say where the labels or the field are too few, and when an earlier limit is dropped."""
+def _warn(record: dict[str, Any], fit: Refit) -> None:
+    """Say where the labels or the field are too few."""
     if few := [f"'{x}' ({record['labels'].get(x, 0)})" for x in record["too_few_labels"]]:
         log.warning(
             f"Too few labels to judge {format_list(few, 8)}. Label more with `anyshift label`, or "
@@ -335,12 +345,6 @@ def _warn(record: dict[str, Any], fit: Refit, site: Site) -> None:
         log.warning(
             f"The field has about {common:.0f} images of its commonest class, so the threshold for "
             f"--max-false-alarms {limit:g} is extrapolated. Give at least {1 / limit:.0f}."
-        )
-    earlier = (site.history.updates or [{}])[-1].get("max_false_alarms")
-    if earlier and not limit and record["head_changed"]:
-        log.warning(
-            f"The last update had --max-false-alarms {earlier:g}, and this one has no such limit. "
-            "To keep the limit, give it again."
         )
 
 

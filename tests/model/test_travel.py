@@ -101,3 +101,15 @@ def test_a_wrong_address_is_named(fake_hub, tmp_path, address, cause):
     with pytest.raises(anyshift.UserError, match=cause):
         anyshift.load(address)
     assert not fake_hub.downloads
+
+
+def test_no_file_names_the_datas_folders_and_yet_a_moved_model_finds_them(stripes_folder, tmp_path):
+    data = shutil.copytree(stripes_folder, tmp_path / "clinic-x" / "photos")
+    anyshift.train(data, tmp_path / "run", settings=QUICK, epochs=1)
+    moved = shutil.move(tmp_path / "run", tmp_path / "moved")
+    assert not any(b"clinic-x" in file.read_bytes() for file in moved.iterdir())
+    assert anyshift.load(moved).info["data"]["sources"] == [str(data)]
+    data.rename(away := tmp_path / "away")  # as on another machine, where it is saved again
+    anyshift.load(moved).save(tmp_path / "copy")
+    away.rename(data)
+    assert anyshift.load(tmp_path / "copy").info["data"]["sources"] == [str(data)]

@@ -36,6 +36,7 @@ from anyshift.heads.rule import Rule
 from anyshift.model import migrations
 from anyshift.model.foreign import refuse_foreign
 from anyshift.model.history import History
+from anyshift.model.private_paths import find_paths, hide_paths
 from anyshift.model.rows import Learnt, Rows
 from anyshift.model.site import SOURCE, Site
 from anyshift.model.tiled import RememberedPatches
@@ -104,7 +105,7 @@ def write_model(folder: Path, model: "Model") -> None:
             write_tensors(folder / name, tensors)
         else:
             (folder / name).unlink(missing_ok=True)  # an earlier model's
-    write_json(folder / CARD, card.model_dump(mode="json"))
+    write_json(folder / CARD, hide_paths(card.model_dump(mode="json")))
 
 
 def _files(model: "Model") -> dict[str, Tensors]:
@@ -171,7 +172,7 @@ def read_card(folder: Path) -> Card:
     check_format(path, content := read_json(path))
     if content["format"] < FORMAT:
         content = migrations.upgrade_card(content, str(path))
-    card = validate(Card, content, str(path))
+    card = validate(Card, find_paths(content), str(path))
     if card.site not in card.sites:
         raise UserError(f"{path}: damaged, as it lacks its site '{card.site}'. Copy it again.")
     return card
@@ -182,7 +183,7 @@ def read_record(path: Path) -> dict[str, Any]:
     check_format(path, content := read_json(path))
     if not all(isinstance(content.get(part), dict) for part in ("settings", "data")):
         raise UserError(f"{path}: damaged, as it lacks a part. Train again with --overwrite.")
-    return migrations.upgrade_record(content) if content["format"] < FORMAT else content
+    return migrations.upgrade_record(content) if content["format"] < FORMAT else find_paths(content)
 
 
 def check_format(path: Path, content: Any) -> None:

@@ -1,6 +1,7 @@
 """The words that a run's page opens with, and the command that should come next."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from anyshift.data.class_map import MAP_ADVICE
@@ -45,7 +46,7 @@ class Steps:
 
     def inspect(self) -> Step:
         sources = [from_record(x) for x in self.model.record.get("data", {}).get("sources", [])]
-        paths = [path_or(source, "DATA") for source in sources] or ["DATA"]
+        paths = [str(x) if Path(x).exists() else "DATA" for x in sources] or ["DATA"]
         command = command_line("inspect", *paths, *reading_flags(sources, {}))
         return Step("Look for faults in the source's images and labels:", command)
 

@@ -20,6 +20,7 @@ from anyshift.model.foreign import protect_checkpoint
 from anyshift.model.migrations import CANDIDATE_TENSORS, CANDIDATES
 from anyshift.model.model import Model, Run
 from anyshift.model.model_card import MODEL_CARD, read_model_card, write_model_card
+from anyshift.model.private_paths import hide_paths
 from anyshift.model.storage import CARD, FORMAT, MODEL_FILES, PLAN, RUN_RECORD, read_record
 from anyshift.training.settings import parse_settings
 
@@ -175,7 +176,7 @@ class RunFolder:
             return "finished" if self.has(CARD) else "resume"
         self.clear()
         if record:
-            write_json(self.path / name, {"format": FORMAT, **record})
+            write_json(self.path / name, hide_paths({"format": FORMAT, **record}))
         return "new"
 
     def _differences(self, asked: Record, name: str) -> list[str]:

@@ -1,3 +1,4 @@
+import httpx
 import numpy as np
 import pytest
 import torch
@@ -245,3 +246,14 @@ def test_mistakes_are_refused_before_any_work(values, cause, tmp_path):
 def test_another_run_is_not_replaced(stripes_run, stripes_folder):
     with pytest.raises(UserError, match=r"model\.json of another run.* add --method erm"):
         anyshift.train(stripes_folder, stripes_run)
+
+
+def test_a_busy_hub_does_not_make_a_weaker_model(tmp_path, monkeypatch, tiny_vit):
+    def busy(*_, **__):
+        response = httpx.Response(503, request=httpx.Request("GET", "http://localhost"))
+        raise hub.HfHubHTTPError("busy", response=response)
+
+    monkeypatch.setattr(hub.hub, "hf_hub_download", busy)
+    set_planner(monkeypatch, encoders=("nobody/nothing", tiny_vit))
+    with pytest.raises(UserError, match=r"again later.*HF_HUB_OFFLINE=1"):
+        anyshift.train(tints(), tmp_path)

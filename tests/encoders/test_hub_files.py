@@ -127,8 +127,8 @@ def test_a_cached_model_works_offline_without_its_optional_files(server, tiny_si
     for file in (hub.CONFIG, hub.WEIGHTS):
         hub.fetch("someone/bare", file)
     server.go_offline()
-    assert not reads_text(create_backbone("someone/bare", 32).spec)
-    assert "ImageNet's mean and std" in caplog.text
+    spec = create_backbone("someone/bare", 32).spec
+    assert not reads_text(spec) and spec.mean == spec.std == (0.5,) * 3  # as for every SigLIP
     assert "class names are not used" in caplog.text
 
 

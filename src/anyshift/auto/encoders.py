@@ -9,6 +9,7 @@ from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
+from anyshift.core.hub_errors import is_temporary
 from anyshift.encoders.backbones import hub, zoo
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.text import fetch_text_files
@@ -47,6 +48,11 @@ def open_encoders(request: Request, *, last_only: bool = False) -> list[Backbone
             fetch_text_files(name)
             encoders.append(_open(request, name, None))
         except hub.Unavailable as error:
+            if is_temporary(error):
+                raise UserError(
+                    f"{str(error).splitlines()[0]}\nRun the command again later. To train a weaker "
+                    "model with the encoders that are on disk, set HF_HUB_OFFLINE=1."
+                ) from error
             errors[name] = error
     if not encoders:
         raise _out_of_reach(next(iter(errors.values())))

@@ -24,6 +24,15 @@ def is_missing_file(error: BaseException) -> bool:
     return not_found and not wrong_name
 
 
+def is_temporary(error: BaseException) -> bool:
+    """Return whether the Hub answered that it is busy, so that the same request may yet work."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    error = root_cause(error)
+    status = error.response.status_code if isinstance(error, HfHubHTTPError) else 0
+    return status == 429 or status >= 500
+
+
 def hub_failure_reason(error: BaseException) -> str:
     """Return the reason for a failed request as one line, without a full stop."""
     from huggingface_hub import errors

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
@@ -183,7 +184,7 @@ def _constructor(transformers: Any, spec: BackboneSpec) -> tuple[Any, dict[str, 
 def _preprocessing(name: str, default_size: int) -> Preprocessing:
     settings = hub.read_preprocessor(name)
     if not settings:
-        _warn_of_no_processor(name)
+        settings = _family_settings(name)
     names_class = "image_processor_type" in settings or "feature_extractor_type" in settings
     if names_class and "auto_map" not in settings:  # that key names code, which is never run
         path = hub.on_disk(name, hub.PREPROCESSOR) or hub.fetch(name, hub.PROCESSOR)
@@ -204,6 +205,17 @@ def _warn_of_no_processor(name: str) -> None:
         f"{name}: found no {hub.PREPROCESSOR}, so images get ImageNet's mean and std. If the model "
         "expects others, save its image processor beside it."
     )
+
+
+def _family_settings(name: str) -> dict[str, Any]:
+    """Return the normalisation of a model without a processor, if its whole family shares one."""
+    kind = str(hub.read_config(name).get("model_type"))
+    if kind.startswith("siglip"):
+        return {"image_mean": 0.5, "image_std": 0.5}
+    if kind.startswith(("clip", "blip", "chinese_clip", "altclip")):
+        return {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+    _warn_of_no_processor(name)
+    return {}
 
 
 def _image_size(config: dict[str, Any]) -> int:

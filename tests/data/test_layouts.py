@@ -181,3 +181,23 @@ def test_folders_have_a_depth_limit(tmp_path):
 def test_a_pipe_in_a_folder_is_never_opened(tmp_path):
     os.mkfifo(tmp_path / "labels.csv")
     assert len(load(tmp_path, "a")) == 1
+
+
+def test_masks_under_other_names_than_their_pictures_are_no_class(tmp_path):
+    write(tmp_path, "cat/a.png", "dog/b.png", "masks/0001.png")
+    Image.fromarray(np.tri(16, dtype=np.uint8) * 255).save(tmp_path / "masks/0001.png")
+    assert load_images(tmp_path, SMALL).classes == ("cat", "dog")
+
+
+@pytest.mark.parametrize(
+    ("labels", "known", "expected"),
+    [
+        ("Cat cat cat CAT", None, "cat cat cat cat"),
+        ("Cat cat cat", ["Cat", "cat"], "Cat cat cat"),
+        ("a A aa AA AaBb AABB", None, "a A aa AA AaBb AABB"),
+    ],
+)
+def test_capitals_make_no_second_class_of_a_word(labels, known, expected):
+    labels = labels.split()
+    pixels = np.zeros((len(labels), 8, 8, 3), np.uint8)
+    assert names(load_images((pixels, labels), SMALL, classes=known)) == expected.split()

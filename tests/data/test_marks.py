@@ -145,6 +145,7 @@ def test_a_data_frame_has_marks_and_one_label_for_an_image(root):
     frame = pytest.importorskip("pandas").read_csv(save(root / "labels.csv", LABELLED))
     frame["path"] = [str(root / file) for file in frame["path"]]
     assert boxes(load_images(frame, SMALL)) == [*BOXES, BOXES[0]]  # its rows stay as they are
+    assert boxes(load_images(frame, SMALL, role="test")) == BOXES
     frame.loc[3, "label"] = "good"
     with pytest.raises(UserError, match="rows 0, 3: different labels"):
         load_images(frame, SMALL, role="train")

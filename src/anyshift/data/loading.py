@@ -15,7 +15,8 @@ from anyshift.data.imageset import ImageSet, Skipped, concatenate
 from anyshift.data.listing import Listing
 from anyshift.data.marks import with_listed_marks
 from anyshift.data.materialize import derive, materialize
-from anyshift.data.names import composed, folded, format_list, natural
+from anyshift.data.names import case_variants, composed, folded, format_list, natural
+from anyshift.data.readers.locate import is_entry
 from anyshift.data.readers.several_labels import require_one_label
 from anyshift.data.sources import read_sources
 from anyshift.data.stores import ListedStore
@@ -62,7 +63,7 @@ def load_parts(
     sources = list(read_sources(source, classes))
     if role in ("train", "test"):
         require_one_label(sources)
-    parts = [_load_part(part, decoding, role) for part in sources]
+    parts = [_load_part(part, decoding, role, classes or ()) for part in sources]
     if not parts:
         raise UserError("No images were given.")
     if strict and (skipped := [skip for part in parts for skip in part.skipped]):
@@ -75,7 +76,9 @@ def load_parts(
     return parts
 
 
-def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> ImageSet:
+def _load_part(
+    part: Listing | ImageSet, decoding: Decoding, role: Role, known: Sequence[str]
+) -> ImageSet:
     if isinstance(part, ImageSet):
         indices = _rows_for(role, part.name, part.columns.get("split"), part.labels >= 0)
         images = part if len(indices) == len(part) else part.subset(indices)
@@ -85,7 +88,9 @@ def _load_part(part: Listing | ImageSet, decoding: Decoding, role: Role) -> Imag
         listing, part = part, expand_frames(part, decoding)
         labelled = np.array([bool(label) for label in part.labels], bool)
         indices = _rows_for(role, part.name, part.columns.get("split"), labelled)
-        images = with_clues(_decode(part, indices, decoding), listing)
+        if listing.marks and role in ("train", "test"):  # predictions keep every row
+            indices = _each_marked_file_once(part, indices)
+        images = with_clues(_decode(part, indices, decoding, known), listing)
         images = with_listed_marks(images, listing.marks)
     return images if role in ("all", "field") else _only_labelled(images, role)
 
@@ -129,13 +134,29 @@ def _rows_for(role: Role, name: str, column: Any, labelled: np.ndarray) -> np.nd
     return np.arange(len(splits))
 
 
-def _decode(listing: Listing, indices: np.ndarray, decoding: Decoding) -> ImageSet:
+def _each_marked_file_once(listing: Listing, indices: np.ndarray) -> np.ndarray:
+    """Leave out the rows that repeat a file and its label, as those of its further marks do."""
+    first: dict[Any, int] = {}
+    for index in indices.tolist():
+        path = listing.paths[index]
+        repeatable = path in listing.marks and is_entry(path)
+        first.setdefault((path, listing.labels[index]) if repeatable else index, index)
+    return np.array(list(first.values()), np.int64)
+
+
+def _decode(
+    listing: Listing, indices: np.ndarray, decoding: Decoding, known: Sequence[str]
+) -> ImageSet:
     store, rows, causes = materialize(listing, indices, decoding)
     kept = indices[rows >= 0].tolist()
-    labels = [listing.labels[index] for index in kept]
+    # Names that a source declares are meant. All rows count, so that every split agrees.
+    spelling = case_variants(Counter(listing.labels), {*known, *listing.declared})
+    if spelling:
+        log.info(f"{listing.name}: capitals are ignored in the classes {format_list(spelling)}.")
+    labels = [spelling.get(name, name) for name in map(listing.labels.__getitem__, kept)]
     classes = natural(set(labels) - {""})
     named = {*map(composed, listing.declared), *(listing.labels[index] for index in causes)}
-    if classes and (empty := natural(named - {"", *classes})):
+    if classes and (empty := natural({spelling.get(x, x) for x in named} - {"", *classes})):
         log.warning(
             f"{listing.name}: left out classes with no readable image: {format_list(empty)}."
         )

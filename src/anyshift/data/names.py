@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -83,6 +83,25 @@ def common_spellings(parts: Iterable[Sequence[str]]) -> list[dict[str, str]]:
         known |= dict.fromkeys(spelling.values())
         spellings.append(spelling)
     return spellings
+
+
+def case_variants(counts: Mapping[str, int], known: Collection[str]) -> dict[str, str]:
+    """Map the spellings of a word that differ only in its capitals to the commonest of them.
+
+    Case tells letters and codes apart, such as `a` and `A` or `AaBb` and `AABB`, and any two names
+    that are both `known` to a model.
+    """
+    alike = defaultdict(list)
+    for name in natural(counts):
+        alike[folded(name)].append(name)
+    return {
+        name: max(names, key=counts.__getitem__)
+        for word, names in alike.items()
+        if len(names) > 1 and len(set(filter(str.isalpha, word))) > 1 and len(word) > 2
+        if all(x in (x.lower(), x.upper(), x.capitalize(), x.title()) for x in names)
+        if sum(x in known for x in names) < 2
+        for name in names
+    }
 
 
 def split_named(name: str) -> str | None:

@@ -78,6 +78,8 @@ def _mask_folders(name: str, images: Images) -> set[Parts]:
         in_class = plain and by_container and len(top) > 1
         if in_class or (paired and (by_container or by_pictures or _look_like_masks(files))):
             found.update(folders)
+        elif plain and _look_like_masks(files) and _are_photos([images[x] for x in others]):
+            found.update(folders)  # their names follow another scheme than their pictures'
         elif plain and others and (paired or _look_like_masks(files)):
             log.warning(
                 f"{name}: the folder {'/'.join(top)} is read as pictures. If it holds masks, move "
@@ -110,6 +112,11 @@ def _masks_beside(files: list[str]) -> set[str]:
     if 2 * len(twins) > len(jpegs) and _look_like_masks(twins):
         masks.update(twins)
     return masks
+
+
+def _are_photos(folders: list[list[str]]) -> bool:
+    """Tell whether there are files, and no folder's look like masks, as drawings would."""
+    return any(folders) and not any(map(_look_like_masks, filter(None, folders)))
 
 
 def _look_like_masks(files: list[str]) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 import anyshift
 from anyshift.data import concatenate, load_images
 from anyshift.testing import stripes
-from anyshift.training.source import training_split
+from anyshift.training.source import TrainingData, training_split
 from tests.tiny import QUICK, write_folders
 
 
@@ -29,3 +29,11 @@ def test_a_copy_of_a_training_image_is_not_validated_on(stripes_folder, tmp_path
     shutil.copy(next(stripes_folder.glob("grid/*")), tmp_path / "data/val/grid/copy.png")
     model = anyshift.train(tmp_path / "data", tmp_path / "run", settings=QUICK, epochs=1)
     assert model.info["data"]["validation_images"] == len(training_split(model).validation) == 6
+    decoded = load_images(tmp_path / "data", model.decoding)
+    source = TrainingData(decoded, model.decoding)
+    assert len(source.split(model.decoding.size, model.info["settings"]).validation) == 6
+
+
+def test_the_command_leads_with_the_unseen_images(command, stripes_run, stripes_folder):
+    lead = command("evaluate", stripes_run, stripes_folder)[1].split("\n\n")[1]
+    assert "right on its 6 unseen images" in lead and "include 42" in lead

@@ -1,6 +1,7 @@
 """`study compare` with one `--data` for each domain."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 import anyshift
 from anyshift import UserError
 from anyshift.datasets import BENCHMARKS
+from tests.data.pictures import picture
 from tests.datasets.miniatures import write_domains
 from tests.studies.small import TINY, run_keys
 
@@ -54,3 +56,15 @@ def test_folders_of_domains_are_joined_and_namesakes_are_told_apart():
 def test_folders_that_cannot_all_be_used_are_refused(name, data, cause):
     with pytest.raises(UserError, match=cause):
         anyshift.study(name, "out", data=data, methods=["erm"], settings=TINY)
+
+
+def test_a_copy_of_a_training_image_is_not_validated_on():
+    write_domains(Path("own/day"), ("train", "val"), ("cat", "dog"))
+    write_domains(Path("own"), ["night"], ("cat", "dog"))
+    for number, file in enumerate(held := sorted(Path("own/day/val").glob("*/*"))):
+        picture(100 + number, 32).save(file)
+    shutil.copy(next(Path("own/day/train/cat").iterdir()), "own/day/val/cat/copy.png")
+    options = {"methods": ["erm"], "seeds": [0], "sources": ["day"], "workers": 1}
+    anyshift.study("compare", "out", data="own", settings=TINY, **options)
+    (run,) = Path("out").rglob("model.json")
+    assert anyshift.load(run.parent).info["data"]["validation_images"] == len(held)

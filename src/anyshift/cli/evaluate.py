@@ -86,6 +86,14 @@ def _print(result: "Evaluation", run: Path) -> None:
     feeding = "each target seen whole" if result.surveyed else f"{result.order} order"
     adapter = f"adapter {result.adapter}, {feeding}, batches of {result.batch_size}"
     echo(f"Site {result.site}, {'no adapter' if result.adapter == 'none' else adapter}\n")
+    for t in targets:
+        if t.learnt == t.images:
+            echo(f"{t.name}: the model learnt from all of these, so they cannot test it.\n")
+        elif t.learnt:
+            echo(
+                f"{t.name}: {percent(t.unseen_accuracy)} right on its {t.images - t.learnt} unseen "
+                f"images. The other figures include {t.learnt} that the model learnt from.\n"
+            )
     uneven = [t for t in targets if t.by_class.uneven and len(targets) <= MOST_TARGETS]
     for t in uneven:
         echo(f"{t.name} has uneven classes, so its accuracy hides the rare ones:")

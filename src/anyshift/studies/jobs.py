@@ -16,6 +16,7 @@ from filelock import FileLock
 from anyshift.core.errors import AnyshiftError, UserError
 from anyshift.core.settings import validate
 from anyshift.data import Decoding, ImageSet
+from anyshift.datasets.folders import Folders
 from anyshift.evaluation.activations import branch_activations
 from anyshift.model.model import Model, load
 from anyshift.model.storage import CARD
@@ -35,7 +36,7 @@ from anyshift.studies.results import (
 from anyshift.studies.scoring import Scorer, Test
 from anyshift.training.run_folder import RunFolder
 from anyshift.training.settings import DECODING
-from anyshift.training.source import TrainingData
+from anyshift.training.source import SETTLED, TrainingData
 from anyshift.training.train import train
 
 log = logging.getLogger(__name__)
@@ -171,12 +172,14 @@ def _with_split(source: ImageSet, job: Job) -> tuple[ImageSet, ...]:
     data = TrainingData(numbered, source.decoding)
     if stored := RunFolder(job.run).stored_run():
         data.split_like(stored["data"])
+    data.mend_leaks &= job.source.benchmark == Folders.name  # a published split stays as it is
     parts = data.split(source.decoding.size, job.settings)
     training, held_out = (part.columns["(row)"].astype(int) for part in parts)
     splits = np.full(len(source), "test", dtype=object)  # which training leaves out
     splits[training], splits[held_out] = "train", "val"
     marked = source.replace(columns={**source.columns, "split": splits})
-    return marked, marked.subset(training), marked.subset(held_out)
+    settled = marked.replace(columns={**marked.columns, SETTLED: np.full(len(marked), "")})
+    return settled, marked.subset(training), marked.subset(held_out)
 
 
 def _describe(error: Exception, job: Job) -> str:

@@ -47,8 +47,7 @@ class TrainingData:
         self.paths = source_paths(data)
         self._parts, self.sample = list(read_sources(data, None)), sample
         self.infer_groups = True  # False only to find the split of a run that did not
-        # A study hands over a decoded set, whose split is a published one or is already made.
-        self.mend_leaks = not isinstance(data, ImageSet)
+        self.mend_leaks = True  # False only for a published split, or that of such a run
         self.available = 0  # with a sample, the training images that it was chosen from
         if sample:
             self._parts, self.available = preselect(self._parts, decoding, *sample, by_class=True)
@@ -69,8 +68,9 @@ class TrainingData:
         if key not in self._splits:
             images = self.images(key[0])
             numbered = images.replace(columns={**images.columns, _INPUT: images.positions})
+            mend = self.mend_leaks and SETTLED not in images.columns
             self._splits[key] = split_validation(
-                numbered, *key[1:], infer_groups=self.infer_groups, mend_leaks=self.mend_leaks
+                numbered, *key[1:], infer_groups=self.infer_groups, mend_leaks=mend
             )
         training, validation = (
             self._at(size, part.subset(balanced_rows(part, settings.get(limit), key[2])))
@@ -113,6 +113,7 @@ class TrainingData:
         return images.subset(np.isin(images.positions, part.columns[_INPUT].astype(int)))
 
 
+SETTLED = "(settled)"  # a set with this column was split by a study, and keeps that split
 _INPUT = "(input)"  # an image's place among all inputs, which identifies it at every size
 
 

@@ -174,3 +174,11 @@ def test_hub_errors_keep_their_reason(server, tmp_path):
     server.go_offline()
     with pytest.raises(hub.Unavailable, match="HF_HUB_OFFLINE"):
         create_backbone("someone/model")
+
+
+@pytest.mark.parametrize(("kind", "red"), [("clip", 0.48145466), ("dinov2", 0.485)])
+def test_a_model_without_a_processor_gets_its_familys_mean(tmp_path, caplog, kind, red):
+    save_encoder(kind, tmp_path)
+    (tmp_path / hub.PREPROCESSOR).unlink()
+    assert describe(str(tmp_path)).mean[0] == pytest.approx(red)
+    assert ("ImageNet's mean and std" in caplog.text) == (kind == "dinov2")

@@ -47,7 +47,7 @@ class TrainingData:
         self.paths = source_paths(data)
         self._parts, self.sample = list(read_sources(data, None)), sample
         self.infer_groups = True  # False only to find the split of a run that did not
-        self.mend_leaks = True  # False only for a published split, or that of such a run
+        self.mend_leaks = True  # False only for a published split, and for runs that did not
         self.available = 0  # with a sample, the training images that it was chosen from
         if sample:
             self._parts, self.available = preselect(self._parts, decoding, *sample, by_class=True)

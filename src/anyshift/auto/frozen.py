@@ -1,5 +1,6 @@
 """The default's head: a linear one on frozen encoders, fitted to the source's features."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from anyshift.auto.request import Request
 from anyshift.data import ImageSet
 from anyshift.data.names import format_list
 from anyshift.data.splitting import fold_numbers
-from anyshift.encoders.architectures.concatenated import join_units
+from anyshift.encoders.architectures.concatenated import join_units, split_features
 from anyshift.encoders.architectures.tiled import Tiled
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.encoders.embed import even_batches, with_progress
@@ -75,7 +76,7 @@ class HeadSearch:
         self.request, self.encoders, self.images = request, list(encoders), images
         self.labels, self.classes = torch.tensor(images.labels), len(images.classes)
         self.own = request.values.get("probe", {})
-        self._features = {encoder: torch.empty(0, encoder.width) for encoder in encoders}
+        self._features = dict[Backbone, Tensor]()
         self._folds: dict[int, Tensor] = {}
 
     def best(self) -> Fit:
@@ -88,14 +89,14 @@ class HeadSearch:
                 else "One encoder tells the classes apart with ease, so the head is kept simple."
             )
             return simple
-        plain = self._plain(len(self.images))
-        if not self._reads_names():
-            return plain
-        if (named := self._anchored(len(self.images))) is None:
+        if self._reads_names():
+            if named := self._anchored(len(self.images)):
+                say("The class names describe the images in part, so they anchor part of the head.")
+                return _blend(named, self._plain(self.encoders))
             say("The class names do not describe the images, so they are not used.")
-            return plain
-        say("The class names describe the images in part, so they anchor part of the head.")
-        return _blend(named, plain)
+        # Such classes are no everyday objects, and texture helps to tell them apart.
+        first, *others = self.encoders
+        return self._plain([first, *(encoder.widened() for encoder in others)])
 
     def _simple(self, wanted: int) -> Fit | None:
         """Fit the first encoder under the strongest penalty, unless the source needs more.
@@ -110,12 +111,14 @@ class HeadSearch:
         fit = self._fit(self.encoders[:1], [1.0], count, max(PENALTIES), None)
         return fit if fit.accuracy >= PLANNER.simple_enough else None
 
-    def _plain(self, count: int) -> Fit:
-        """Fit a head on all encoders, each scaled to the same spread."""
-        parts = [F.normalize(self._embedded(encoder, count)) for encoder in self.encoders]
-        spreads = [float(z.var(0, correction=0).sum().sqrt().clamp_min(1e-6)) for z in parts]
+    def _plain(self, encoders: list[Backbone]) -> Fit:
+        """Fit a head on features of the same spread. A wide encoder's statistics count as one."""
+        count, spreads = len(self.images), list[float]()
+        for encoder in encoders:
+            pooled, *statistics = map(_spread, encoder.split(self._embedded(encoder, count)))
+            spreads += [pooled, *(spread * math.sqrt(len(statistics)) for spread in statistics)]
         gains = [float(f"{min(spreads) / spread:.4g}") for spread in spreads]
-        return self._fit(self.encoders, gains, count, self.own.get("penalty"), None)
+        return self._fit(encoders, gains, count, self.own.get("penalty"), None)
 
     def _anchored(self, count: int) -> Fit | None:
         """Fit a head that is pulled towards the class names, unless they do not hold."""
@@ -140,7 +143,8 @@ class HeadSearch:
         penalty: float | None,
         anchors: Tensor | None,
     ) -> Fit:
-        features = join_units([self._embedded(encoder, count) for encoder in encoders], gains)
+        embedded = [self._embedded(encoder, count) for encoder in encoders]
+        features = join_units(split_features(encoders, embedded), gains)
         labels, solve = self.labels[:count], partial(ridge_head, classes=self.classes)
         if penalty is not None:
             solve = partial(fit_head, classes=self.classes, penalty=penalty, anchors=anchors)
@@ -158,7 +162,7 @@ class HeadSearch:
 
     def _embedded(self, backbone: Backbone, count: int) -> Tensor:
         """Return one encoder's features of the first `count` images."""
-        if (done := len(known := self._features[backbone])) < count:
+        if (done := len(known := self._features.get(backbone, torch.empty(0)))) < count:
             encoder = FrozenEncoder(backbone, self.request.device)
             batches = with_progress(self.images, [done + x for x in even_batches(count - done)])
             new = [encoder.cached(self.images, rows) for rows in batches]
@@ -168,6 +172,10 @@ class HeadSearch:
 
 def fewest_images(classes: int) -> int:
     return max(PLANNER.fewest_images, PLANNER.fewest_a_class * classes)
+
+
+def _spread(features: Tensor) -> float:
+    return float(F.normalize(features).var(0, correction=0).sum().sqrt().clamp_min(1e-6))
 
 
 def _blend(named: Fit, plain: Fit) -> Fit:

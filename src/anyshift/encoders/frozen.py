@@ -15,6 +15,7 @@ from anyshift.data.stores import digest
 from anyshift.encoders.architectures.base import to_images
 from anyshift.encoders.architectures.tiled import has_patch_tokens, patches_a_side, tile_tokens
 from anyshift.encoders.backbones.base import Backbone
+from anyshift.encoders.backbones.wide import MIDDLE, KeepingMiddle, WideEnd
 from anyshift.encoders.int8 import int8_works, quantise, with_rounded_weights
 from anyshift.encoders.store import VectorStore
 from anyshift.encoders.tensors import tensors_digest, weights_version
@@ -99,7 +100,10 @@ class FrozenEncoder:
         if not has_patch_tokens(self.backbone):
             return layers[:0], layers
         cut = -2 if pool[0].vit.global_pool == "token" else -1
-        return layers[:cut], layers[cut:]
+        if not self.backbone.spec.wide:
+            return layers[:cut], layers[cut:]
+        first = KeepingMiddle(layers[:cut], 1 + sum(map(len, stages[:MIDDLE])))
+        return nn.Sequential(first), nn.Sequential(WideEnd(layers[cut:], self.backbone.statistics))
 
     def _parts(self, int8: bool) -> list[Any]:
         """Return the stem, each stage and the pool."""

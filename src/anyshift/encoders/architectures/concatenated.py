@@ -17,6 +17,7 @@ from anyshift.encoders.backbones.zoo import rebuild_backbone
 class Concatenated(Classifier):
     """Joins the encoders' unit features, each times its gain. They take images of one size.
 
+    A wide encoder has a gain for each part of its features.
     `others` describes the encoders after the first, or holds them if they are at hand.
     """
 
@@ -46,11 +47,16 @@ class Concatenated(Classifier):
         return [self.backbone, *self.others]
 
     def join(self, parts: Sequence[Tensor]) -> Tensor:
-        return join_units(parts, self.options["gains"])
+        return join_units(split_features(self.frozen_encoders(), parts), self.options["gains"])
 
     def features(self, x: Tensor) -> Tensor:
         images = self.backbone.denormalize(x)
         return self.join([self.backbone(x), *(e(e.normalize(images)) for e in self.others)])
+
+
+def split_features(encoders: Sequence[Backbone], features: Sequence[Tensor]) -> list[Tensor]:
+    """Return each part of each encoder's features."""
+    return [part for x, z in zip(encoders, features, strict=True) for part in x.split(z)]
 
 
 def join_units(parts: Sequence[Tensor], gains: Sequence[float]) -> Tensor:

@@ -1,5 +1,6 @@
 """A feature extractor seen as a stem, four stages and a pool."""
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import Settings
+from anyshift.encoders.backbones.wide import MIDDLE, PARTS, PatchStatistics
 
 Layout = Literal["maps", "tokens"]  # (batch, channel, height, width), or channels last
 
@@ -34,6 +36,7 @@ class BackboneSpec(Settings):
     staged: bool = True  # False: the network could not be cut, and is all stem
     standardise: bool = False  # the stem starts with `Standardise`
     int8: bool = False  # once frozen, it predicts in 8-bit arithmetic on the CPU
+    wide: bool = Field(False, exclude_if=lambda wide: not wide)  # see wide.py
     # The commit of the Hub repository that the pretrained weights came from.
     commit: str | None = Field(None, exclude_if=lambda commit: commit is None)
 
@@ -95,9 +98,30 @@ class Backbone(nn.Module):
             self.width: int = self.pool(taps[-1]).shape[1]
         self.channels = [tap.shape[1 if spec.layout == "maps" else -1] for tap in taps]
         self.positions = taps[-1][0].numel() // self.channels[-1]  # that the pool reads
+        if spec.wide:
+            self._widen()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.upper(self.lower(x, 0), 0)
+        if not self.spec.wide:
+            return self.upper(self.lower(x, 0), 0)
+        taps = self.taps(x)
+        return self.statistics(self.pool(taps[-1]), taps[MIDDLE], taps[-1])
+
+    def widened(self) -> Self:
+        """Return this vision transformer with wider features. The two share their layers."""
+        wide = copy.copy(self)
+        wide._modules, wide._buffers = dict(self._modules), dict(self._buffers)
+        wide.spec = self.spec.model_copy(update={"wide": True})
+        wide._widen()
+        return wide
+
+    def _widen(self) -> None:
+        self.statistics = PatchStatistics(self.positions, self.width).train(self.training)
+        self.width *= PARTS
+
+    def split(self, features: Tensor) -> tuple[Tensor, ...]:
+        """Return the parts of this backbone's features, each of which has a scale of its own."""
+        return features.chunk(PARTS if self.spec.wide else 1, 1)
 
     def lower(self, x: Tensor, stages: int) -> Tensor:
         """Return the output of the stem and the first `stages` stages."""

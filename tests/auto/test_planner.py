@@ -30,6 +30,7 @@ def test_by_default_a_head_is_fitted_to_all_encoders_and_all_images(
     assert "class names do not describe" in said
     model = anyshift.load(out)
     assert (model.adapter, model.info["encoders"]) == ("none", [tiny_siglip, tiny_vit])
+    assert [x.spec.wide for x in model.classifier.frozen_encoders()] == [False, True]
     assert "fitted to 90 images, gets 100% right in cross-validation" in said
     assert "In cross-validation on 90 source images" in (out / "README.md").read_text()
     assert anyshift.evaluate(out, tints(30, seed=1)).accuracy == 1

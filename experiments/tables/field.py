@@ -1,4 +1,4 @@
-"""The results of experiments/adapting.py, labelling.py and rare.py, on the seven real pairs."""
+"""The results of experiments/adapting.py, labelling.py, rare.py and wide_features.py."""
 
 import itertools
 from typing import Any
@@ -66,6 +66,29 @@ def default_pairs() -> str:
             "ResNet-18 with TTBN": lambda name: folder("baseline", name, "ttbn"),
         }
     )
+
+
+@shown
+def wide_features() -> str:
+    """A variant is chosen by the sum of its scores with and without labels, on the other sets."""
+    results = {key: x for key, x in stored("wide_features").items() if key != "provenance"}
+    variants, sets = (
+        list(next(iter(results.values()))),
+        np.array([x.split("-")[0] for x in results]),
+    )
+    scores = np.array(
+        [[[x[v]["start"], x[v]["labels"]] for v in variants] for x in results.values()]
+    )
+    best = [scores[sets != name].sum((0, 2)).argmax() for name in sets]
+    choices = {
+        "Blocks 6 and 12, as in the default": scores[:, variants.index("6, 12")],
+        "Chosen with each set left out": scores[np.arange(len(sets)), best],
+    }
+    rows = []
+    for name, chosen in choices.items():
+        gaps = chosen - scores[:, variants.index("none")]
+        rows.append([name, *signed(*np.stack([gaps.mean(0), gaps.min(0)], 1).ravel())])
+    return table(["Statistics", "No labels", "Worst", "50 random labels", "Worst"], rows)
 
 
 @shown

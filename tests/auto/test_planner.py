@@ -144,6 +144,7 @@ def test_names_that_fall_short_anchor_a_part_of_the_head(tmp_path, monkeypatch):
     monkeypatch.setattr(frozen, "choose_penalty", lambda *_: 0.01)
     model = anyshift.train(tints(), tmp_path)
     assert "anchor part of the head" in model.info["auto"]["reasons"][0]
+    assert not any(encoder.spec.wide for encoder in model.classifier.frozen_encoders())
     site = model.active_site
     logits = site.head(site.source.features)
     torch.testing.assert_close(logits, site.source_logits, atol=0.3, rtol=0.1)

@@ -108,7 +108,7 @@ def measure(direction: Direction, root: Path) -> dict[str, Any]:
         start = balanced_accuracy(head(z).argmax(1).numpy(), truth)
         results[variant] = {
             "start": round(100 * start, 2),
-            "labels": round(100 * np.mean(scores), 2),
+            "labels": round(100 * float(np.mean(scores)), 2),
         }
     return results
 

@@ -31,6 +31,8 @@ def test_by_default_a_head_is_fitted_to_all_encoders_and_all_images(
     model = anyshift.load(out)
     assert (model.adapter, model.info["encoders"]) == ("none", [tiny_siglip, tiny_vit])
     assert [x.spec.wide for x in model.classifier.frozen_encoders()] == [False, True]
+    pooled, statistics = model.active_site.head.weight.split([2 * 32, 4 * 32], 1)
+    assert pooled.all() and not statistics.any()
     assert "fitted to 90 images, gets 100% right in cross-validation" in said
     assert "In cross-validation on 90 source images" in (out / "README.md").read_text()
     assert anyshift.evaluate(out, tints(30, seed=1)).accuracy == 1
@@ -137,6 +139,13 @@ def test_one_encoder_is_enough_for_classes_that_it_tells_apart_with_ease(tmp_pat
     set_planner(monkeypatch, simple_enough=0.99, simple_images=210)
     model = anyshift.train(tints(240), tmp_path)
     assert (len(model.info["encoders"]), model.info["data"]["training_images"]) == (1, 210)
+
+
+def test_large_images_get_no_wide_features(tmp_path):
+    images = tints()
+    large = images.pixels(slice(None)).repeat(2, 1).repeat(2, 2)
+    model = anyshift.train(ImageSet.from_arrays(large, images.labels), tmp_path, tile=0)
+    assert [x.spec.wide for x in model.classifier.frozen_encoders()] == [False, False]
 
 
 def test_names_that_fall_short_anchor_a_part_of_the_head(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from anyshift.auto.constants import PLANNER
+from anyshift.auto.constants import PLANNER, TILES
 from anyshift.auto.request import Request
 from anyshift.data import ImageSet
 from anyshift.data.names import format_list
@@ -94,9 +94,11 @@ class HeadSearch:
                 say("The class names describe the images in part, so they anchor part of the head.")
                 return _blend(named, self._plain(self.encoders))
             say("The class names do not describe the images, so they are not used.")
-        # Such classes are no everyday objects, and texture helps to tell them apart.
-        first, *others = self.encoders
-        return self._plain([first, *(encoder.widened() for encoder in others)])
+        *others, last = self.encoders
+        if not others or are_large(self.images, last):  # squashing loses a large image's texture
+            return self._plain(self.encoders)
+        # Such classes are no everyday objects, and their texture helps `update` to tell them apart.
+        return self._plain([*others, last.widened()])
 
     def _simple(self, wanted: int) -> Fit | None:
         """Fit the first encoder under the strongest penalty, unless the source needs more.
@@ -148,6 +150,8 @@ class HeadSearch:
         labels, solve = self.labels[:count], partial(ridge_head, classes=self.classes)
         if penalty is not None:
             solve = partial(fit_head, classes=self.classes, penalty=penalty, anchors=anchors)
+        if statistics := encoders[-1].split(embedded[-1])[1:]:
+            solve = partial(_ignoring_last, sum(part.shape[1] for part in statistics), solve)
         held_out = out_of_fold(features, labels, self.classes, solve, self._folds_of(count))
         return Fit(encoders, gains, features, labels, solve, held_out, penalty, anchors is not None)
 
@@ -174,8 +178,18 @@ def fewest_images(classes: int) -> int:
     return max(PLANNER.fewest_images, PLANNER.fewest_a_class * classes)
 
 
+def are_large(images: ImageSet, encoder: Backbone) -> bool:
+    return max(images.typical_size) >= TILES.large * encoder.spec.size
+
+
 def _spread(features: Tensor) -> float:
     return float(F.normalize(features).var(0, correction=0).sum().sqrt().clamp_min(1e-6))
+
+
+def _ignoring_last(columns: int, solve: Solver, features: Tensor, labels: Tensor) -> Head:
+    """Fit a head without the patch statistics. Texture shifts, so only field labels may use it."""
+    head = solve(features[:, :-columns], labels)
+    return Head(F.pad(head.weight, (0, columns)), head.bias)
 
 
 def _blend(named: Fit, plain: Fit) -> Fit:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER, TILES
-from anyshift.auto.frozen import Fit, Solver, TileFit, fewest_images
+from anyshift.auto.frozen import Fit, Solver, TileFit, are_large, fewest_images
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet
@@ -43,8 +43,7 @@ def needs_tiles(request: Request, images: ImageSet) -> bool:
 
 def worth_trying(request: Request, images: ImageSet, encoder: Backbone, whole: Fit) -> bool:
     """Return whether the images are large or long, and too hard to tell apart when read whole."""
-    size, side = images.typical_size, encoder.spec.size
-    large = max(size) >= TILES.large * side and request.tile != 0 and has_patch_tokens(encoder)
+    large = are_large(images, encoder) and request.tile != 0 and has_patch_tokens(encoder)
     enough = TILES.enough_with_names if whole.anchored else PLANNER.simple_enough
     return large and len(images.classes) <= TILES.most_classes and whole.accuracy < enough
 

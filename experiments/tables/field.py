@@ -81,7 +81,7 @@ def wide_features() -> str:
     )
     best = [scores[sets != name].sum((0, 2)).argmax() for name in sets]
     choices = {
-        "Blocks 6 and 12, as in the default": scores[:, variants.index("6, 12")],
+        "Mean and deviation at blocks 6 and 12": scores[:, variants.index("6, 12")],
         "Chosen with each set left out": scores[np.arange(len(sets)), best],
     }
     rows = []

@@ -177,6 +177,8 @@ def test_update_learns_a_new_kind_and_keeps_the_old_one_without_the_source(data,
     assert balanced(again, tmp_path / "test") >= 0.9
     (tmp_path / "a" / "patches.safetensors").unlink()
     assert anyshift.load(tmp_path / "a").fingerprint == updated.fingerprint
+    with pytest.raises(UserError, match="would forget the defects"):
+        anyshift.update(tmp_path / "a", field, labels=field, out=tmp_path / "c")
 
 
 def test_good_parts_alone_flag_defects_and_grow_into_a_classifier(data, tmp_path, caplog):

@@ -7,6 +7,7 @@ from PIL import Image
 from anyshift import UserError
 from anyshift.core.settings import validate
 from anyshift.data import Decoding, concatenate, load_images
+from anyshift.data.duplicates import CopyFilter
 from anyshift.data.tiles import MOST_TILES, Axis, cut_tiles, spans, tile_count
 
 
@@ -73,3 +74,12 @@ def test_a_patch_lies_where_its_centre_says():
 def test_the_scales_that_training_tries_keep_within_the_limit(size):
     tried = list(spans(size, 224))
     assert tried and all(tile_count(size, span) <= MOST_TILES for span in tried)
+
+
+def test_frames_that_differ_in_a_small_defect_are_no_copies_to_a_patch_head():
+    clean = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8))
+    (flawed := (clean := clean.resize((640, 640))).copy()).paste(0, (300, 300, 306, 306))
+    for tile in (None, 160):
+        images, seen = load_images([clean, flawed], Decoding(size=64, tile=tile)), CopyFilter()
+        seen.add(images, 0)
+        assert seen.has_copy(images, 0) and seen.has_copy(images, 1) == (tile is None)

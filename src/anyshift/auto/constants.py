@@ -33,11 +33,10 @@ class TileConstants:
     trial_images: int = 160  # on which each scale is tried
     most_tiles: tuple[int, int] = (12_000, 200_000)  # of the source, on a CPU and elsewhere
     patches_a_mark: float = 1.0  # that the median box should span
-    gain: float = 0.9  # tiles must bring the whole image's cross-entropy down to this share
+    gain: float = 0.9  # a fit is clearly better if it has this share of another's cross-entropy
 
     stages: tuple[int, ...] = (2, 3)  # of four; the last is left out, which saves a quarter
     evidence: float = 3.0  # its factor among the features, in their own standard deviations
-    weighing_penalty: float = 0.001  # of the logistic regression that weighs the two heads
 
     one_class_stages: tuple[int, ...] = (2, 4)  # without a defect to learn from, the last helps
     one_class_tiles: int = 20

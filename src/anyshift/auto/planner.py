@@ -6,7 +6,6 @@ import math
 import shutil
 from collections.abc import Mapping
 from functools import partial
-from statistics import fmean
 from typing import Any
 
 from anyshift.auto.constants import PLANNER, TILES
@@ -14,15 +13,15 @@ from anyshift.auto.encoders import describe, input_size, open_encoders, within_b
 from anyshift.auto.fast import fast_model, needs_student
 from anyshift.auto.frozen import Fit, HeadSearch, fewest_images
 from anyshift.auto.request import Request
-from anyshift.auto.scoring import scored_model
-from anyshift.auto.tiled import TileSearch, at_chance, needs_tiles, worth_trying
+from anyshift.auto.scoring import say_scores, scored_model
+from anyshift.auto.tiled import TileSearch, needs_tiles, worth_trying
 from anyshift.core.errors import UserError
 from anyshift.core.logs import each_message_once
 from anyshift.core.progress import duration
 from anyshift.core.settings import merge
 from anyshift.data import ImageSet, load_images, require_readable
 from anyshift.data.marks import marks_of, with_marks
-from anyshift.data.names import folded, format_list
+from anyshift.data.names import folded
 from anyshift.data.preselection import preselect
 from anyshift.data.sampling import content_order, stratified_order
 from anyshift.data.sources import read_sources
@@ -38,7 +37,6 @@ from anyshift.model.shares import parse_shares
 from anyshift.model.site import SOURCE
 from anyshift.model.storage import PLAN, read_record
 from anyshift.model.tiled import ANOMALY
-from anyshift.training.diagnosis import too_coarse
 from anyshift.training.run_folder import FILES, RunFolder
 from anyshift.training.settings import parse_settings
 from anyshift.training.source import Sample, TrainingData, require_classes
@@ -162,7 +160,7 @@ def _new_model(
     found = _best_fit(request, encoders, training, tiled)
     training = training.subset(slice(len(found.labels)))
     model = scored_model(found, training, validation, request.device)
-    _say_scores(request, source, found, model)
+    say_scores(request, source, found, model)
     model = dataclasses.replace(model, record=_record(request, source, found, training, validation))
     if one_class:
         stated = {"other": other, "max_false_alarms": request.max_false_alarms}
@@ -195,40 +193,6 @@ def _start(request: Request, images: ImageSet, share: float, least: int) -> Imag
     if (count := max(int(share * len(images)), least)) < len(images):
         request.say(f"To keep the budget, used {count} of {len(images)} images of {images.name}.")
     return images.subset(slice(count))
-
-
-def _say_scores(request: Request, source: TrainingData, found: Fit, model: Model) -> None:
-    history, count = model.active_site.history, len(found.labels)
-    if source.sample and count == source.sample.limit < source.available:
-        more = "To use more, add --method auto --set limit=N."
-        request.say(f"Used {count} of {source.available} source images. {more}")
-    if (score := history.validation) is None:
-        return _say_one_class(request, model, count)
-    basis = f"of {score.images} held-out images " if score.basis == "held-out" else ""
-    request.say(
-        f"A head on {describe(found.encoders)}, fitted to {count} images, gets "
-        f"{score.balanced_accuracy:.0%} {basis}right{'' if basis else ' in cross-validation'}."
-    )
-    size, decoding = source.images(model.decoding.size).typical_size, model.decoding
-    if at_chance(found):
-        advice = too_coarse(size, decoding) or "Check that the labels fit the images."
-        log.warning(f"That is no better than guessing. {advice}")
-    if scores := {name: x.balanced_accuracy for name, x in history.left_out.items()}:
-        each = format_list((f"{name} {x:.0%}" for name, x in scores.items()), 12)
-        request.say(
-            f"With each domain left out of the fit, it gets {fmean(scores.values()):.0%} of that "
-            f"domain right on average ({each}). That is the forecast for a new site."
-        )
-
-
-def _say_one_class(request: Request, model: Model, count: int) -> None:
-    (good, other), rate = model.classes, request.max_false_alarms
-    request.say(
-        f"All {count} images are '{good}', so the model answers '{other}' where a patch is unlike "
-        f"all of theirs. It flags about {100 * rate:g}% of new good parts from the same place."
-    )
-    if rate * (count + 1) < 1:
-        request.say(f"That rate is extrapolated. To measure it, give {1 / rate:.0f} images.")
 
 
 def _record(

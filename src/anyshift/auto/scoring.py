@@ -1,14 +1,20 @@
 """Making the default model of a fitted head, with the scores that were measured of it."""
 
 import dataclasses
+import logging
+import math
+from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from anyshift.auto.constants import PLANNER
+from anyshift.auto.encoders import describe
 from anyshift.auto.frozen import Fit
+from anyshift.auto.request import Request
 from anyshift.data import ImageSet
+from anyshift.data.names import format_list
 from anyshift.data.sampling import random_order, subsample
 from anyshift.encoders.architectures.concatenated import Concatenated
 from anyshift.encoders.architectures.probe import Probe
@@ -20,6 +26,10 @@ from anyshift.model.history import History, Score
 from anyshift.model.model import Model, new_model, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import MOST_SOURCE_ROWS, Learnt, Rows
+from anyshift.training.diagnosis import too_coarse
+from anyshift.training.source import TrainingData
+
+log = logging.getLogger(__name__)
 
 
 def scored_model(fit: Fit, images: ImageSet, validation: ImageSet, device: torch.device) -> Model:
@@ -86,3 +96,44 @@ def _score(logits: Tensor, labels: Tensor, *, held_out: bool) -> Score:
     return Score(
         basis="held-out" if held_out else "cross-validation", images=len(labels), **figures
     )
+
+
+def say_scores(request: Request, source: TrainingData, found: Fit, model: Model) -> None:
+    """Tell the user what the model learnt from, and how well it does."""
+    history, count = model.active_site.history, len(found.labels)
+    if source.sample and count == source.sample.limit < source.available:
+        more = "To use more, add --method auto --set limit=N."
+        request.say(f"Used {count} of {source.available} source images. {more}")
+    if (score := history.validation) is None:
+        return _say_one_class(request, model, count)
+    basis = f"of {score.images} held-out images " if score.basis == "held-out" else ""
+    request.say(
+        f"A head on {describe(found.encoders)}, fitted to {count} images, gets "
+        f"{score.balanced_accuracy:.0%} {basis}right{'' if basis else ' in cross-validation'}."
+    )
+    size, decoding = source.images(model.decoding.size).typical_size, model.decoding
+    if _at_chance(found):
+        advice = too_coarse(size, decoding) or "Check that the labels fit the images."
+        log.warning(f"That is no better than guessing. {advice}")
+    if scores := {name: x.balanced_accuracy for name, x in history.left_out.items()}:
+        each = format_list((f"{name} {x:.0%}" for name, x in scores.items()), 12)
+        request.say(
+            f"With each domain left out of the fit, it gets {fmean(scores.values()):.0%} of that "
+            f"domain right on average ({each}). That is the forecast for a new site."
+        )
+
+
+def _say_one_class(request: Request, model: Model, count: int) -> None:
+    (good, other), rate = model.classes, request.max_false_alarms
+    request.say(
+        f"All {count} images are '{good}', so the model answers '{other}' where a patch is unlike "
+        f"all of theirs. It flags about {100 * rate:g}% of new good parts from the same place."
+    )
+    if rate * (count + 1) < 1:
+        request.say(f"That rate is extrapolated. To measure it, give {1 / rate:.0f} images.")
+
+
+def _at_chance(fit: Fit) -> bool:
+    """Return whether the cross-validation is within two standard errors of guessing."""
+    chance = 1 / len(fit.labels.unique())
+    return fit.accuracy <= chance + 2 * math.sqrt(chance * (1 - chance) / len(fit.labels))

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER, TILES
-from anyshift.auto.frozen import Fit, Solver, TileFit, are_large, fewest_images
+from anyshift.auto.frozen import Fit, TileFit, are_large, fewest_images
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet
@@ -25,10 +24,11 @@ from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.encoders.tiles import TileReader
 from anyshift.field.operating_point import exceeded_by
 from anyshift.heads.bags import REMEMBERED_PATCHES, share_of
-from anyshift.heads.fitting import FOLDS, balanced_weights, fit_head, out_of_fold, ridge_head
+from anyshift.heads.fitting import FOLDS, balanced_weights
 from anyshift.heads.head import Head
 from anyshift.heads.patches import SPARE_KINDS, defect_classes, fit_patch_head, summary
 from anyshift.heads.temperature import fit_temperature
+from anyshift.heads.weighing import weighed_heads
 from anyshift.model.tiled import RememberedPatches, read_bags
 
 log = logging.getLogger(__name__)
@@ -144,7 +144,7 @@ class TileSearch:
             head = _threshold_head(features, scores, self.request.max_false_alarms)
             solve, held_out = (lambda *_: head), head(features)
         else:
-            solve, held_out = _stacked(features, labels, classes, folds, scores)
+            solve, held_out = weighed_heads(features, labels, classes, folds, scores)
         kept = [summary(bag, patches, share_of(REMEMBERED_PATCHES, count)) for bag in bags]
         tiles = TileFit(classifier, span, patches, RememberedPatches(kept, labels))
         return Fit([self.backbone], [1.0], features, labels, solve, held_out, None, False, tiles)
@@ -169,12 +169,6 @@ class TileSearch:
         return f"{count} tile{'s' * (count > 1)} of {span} px, at a scale of {scale:.2g}"
 
 
-def at_chance(fit: Fit) -> bool:
-    """Return whether the cross-validation is within two standard errors of guessing."""
-    chance = 1 / len(fit.labels.unique())
-    return fit.accuracy <= chance + 2 * math.sqrt(chance * (1 - chance) / len(fit.labels))
-
-
 def _folds(images: ImageSet) -> Tensor:
     """Keep related images in one fold, unless frames that look alike leave a class a single one."""
     folds = fold_numbers(images, FOLDS)
@@ -186,28 +180,6 @@ def _folds(images: ImageSet) -> Tensor:
         )
         folds[np.concatenate(rows)] = np.arange(len(folds)) % FOLDS
     return torch.from_numpy(folds)
-
-
-def _stacked(
-    features: Tensor, labels: Tensor, classes: int, folds: Tensor, scores: int
-) -> tuple[Solver, Tensor]:
-    """Weigh a ridge head on the whole image against the patches' evidence, both out of fold."""
-    ridge = partial(ridge_head, classes=classes)
-    whole = out_of_fold(features[:, :-scores], labels, classes, ridge, folds)
-    # Each class's lead is counted twice among the logits, and once in the evidence.
-    inputs = torch.cat([whole, features[:, -scores:]], 1)
-    gains = 1 / inputs.std(0).nan_to_num().clamp_min(1e-6) * (inputs != inputs[0]).any(0)
-    gains[:classes] /= math.sqrt(2)
-    weigh = partial(fit_head, classes=classes, penalty=TILES.weighing_penalty)
-    top = weigh(inputs * gains, labels)
-    on_whole, on_evidence = (top.weight * gains).split([classes, scores], 1)
-
-    def solve(features: Tensor, labels: Tensor) -> Head:
-        below = ridge(features[:, :-scores], labels)
-        weight = torch.cat([on_whole @ below.weight, on_evidence], 1)
-        return Head(weight, top.bias + on_whole @ below.bias)
-
-    return solve, out_of_fold(inputs * gains, labels, classes, weigh, folds)
 
 
 def _threshold_head(features: Tensor, scores: int, false_alarms: float) -> Head:

@@ -60,7 +60,8 @@ class CopyFilter:
     def has_copy(self, images: ImageSet, row: int) -> bool:
         if images.records["digest"][row].tobytes() in self._digests:
             return True
-        if not self._thumbnails or images.decoding.size < _LEAST_SIDE:
+        # To a patch head, two frames may differ in nothing but a defect that a thumbnail hides.
+        if not self._thumbnails or images.decoding.size < _LEAST_SIDE or images.decoding.tile:
             return False
         picture = _thumbnails(images, np.array([row]))
         distances = self._features[: len(self._thumbnails)] @ -_coarse(picture)[0]

@@ -191,6 +191,8 @@ def _only_labelled(images: ImageSet, role: Role) -> ImageSet:
             f"{images.name}: the images are unlabelled, and "
             f"{'training' if role == 'train' else 'scoring'} needs labels. Put them in one folder "
             "for each class, or list them in a CSV file with `path` and `label` columns."
+            + " Good parts alone go into one such folder."
+            * (role == "train")
         )
     if not unlabelled.any():
         return images

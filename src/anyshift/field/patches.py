@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from anyshift.core.errors import UserError
 from anyshift.data import ImageSet
 from anyshift.data.names import format_list
 from anyshift.encoders.architectures.tiled import Tiled
@@ -19,6 +20,7 @@ from anyshift.model.model import Model, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Rows, image_ids
 from anyshift.model.site import Site
+from anyshift.model.storage import PATCHES
 from anyshift.model.tiled import TileEmbedder, read_bags
 
 log = logging.getLogger(__name__)
@@ -39,26 +41,28 @@ def refit_patches(
     field: ImageSet,
 ) -> Refitted:
     """Fit the patch head to the labelled `rows`, reading those that are `labelled` now."""
+    if not predictor.site.remembered_patches.source:
+        raise UserError(
+            f"The model lacks its {PATCHES}, so an update would forget the defects that it knows. "
+            "Copy that file into its folder again."
+        )
     site, embedder, classifier = predictor.site, predictor.embedder, predictor.model.classifier
     assert site.patches and isinstance(embedder, TileEmbedder) and isinstance(classifier, Tiled)
     remembered, ids = site.remembered_patches, rows.ids.tolist()
     read = read_bags(embedder.reader, labelled)[0] if len(labelled) else []
     bags = {**remembered.field, **dict(zip(image_ids(labelled).tolist(), read, strict=True))}
-    known = np.isin(ids, list(bags))  # all are, unless the file of patches was deleted
-    own = [bags[key] for key in np.array(ids)[known].tolist()]
-    labels = torch.cat([remembered.labels, rows.labels[known]])
+    own, labels = [bags[key] for key in ids], torch.cat([remembered.labels, rows.labels])
     kinds = _kinds(predictor.model, classes, labels)
-    folds = _folds(rows.labels.numpy(), groups)[known]
-    folds = torch.cat([torch.full_like(remembered.labels, -1), torch.from_numpy(folds)])
+    folds = torch.cat([torch.full_like(remembered.labels, -1), _folds(rows.labels, groups)])
     patches, evidence = fit_patch_head(
         [*remembered.source, *own], labels, folds, kinds, distance=len(site.patches.good) > 0
     )
     count = share_of(REMEMBERED_PATCHES, len(own))
-    kept = {key: summary(bags[key], patches, count) for key in ids if key in bags}
+    kept = {key: summary(bags[key], patches, count) for key in ids}
     site = replace(site, patches=patches, remembered_patches=replace(remembered, field=kept))
 
     features, columns = rows.features.clone(), classifier.columns(evidence[folds >= 0])
-    features[known, -columns.shape[1] :] = columns
+    features[:, -columns.shape[1] :] = columns
     refitted = Predictor(with_site(predictor.model, site), device=predictor.device)
     field_features, places = refitted.embed(field), {key: row for row, key in enumerate(ids)}
     for row, key in enumerate(image_ids(field).tolist()):
@@ -95,7 +99,7 @@ def _kinds(model: Model, classes: Sequence[str], labels: Tensor) -> list[int]:
     return kinds[:room]
 
 
-def _folds(labels: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def _folds(labels: Tensor, groups: np.ndarray) -> Tensor:
     """Deal the groups to the folds in turn, one class after the other."""
     _, first, members = np.unique(groups, return_index=True, return_inverse=True)
-    return (np.lexsort((first, labels[first])).argsort() % FOLDS)[members]
+    return torch.tensor(np.lexsort((first, labels.numpy()[first])).argsort()[members] % FOLDS)

@@ -15,7 +15,7 @@ import torch
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, concatenate, match_classes, require_readable
 from anyshift.data.class_map import MAP_ADVICE, ClassMap, read_class_map
-from anyshift.data.marks import with_marks
+from anyshift.data.marks import marks_of, with_marks
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import balanced_accuracy, class_report
 from anyshift.field.patches import refit_patches, with_first_defect
@@ -128,6 +128,8 @@ def update(
                 "--tile, or leave the marks out."
             )
         sheet = with_marks(sheet, marks)
+    elif model.active_site.patches is None and any(len(x) for x in marks_of(sheet)):
+        log.warning(f"{sheet.name}: its marks are not used, since this model has no patch head.")
     with folder.claim(overwrite) as claim:
         predictor, files = Predictor(model, device=device), [Path(x.name).name for x in sheets]
         folders = [name for x in sheets if Path(x.name).is_dir() for name in x.classes]
@@ -139,7 +141,7 @@ def update(
 
 
 def check_false_alarms(share: Any) -> None:
-    if share is not None and not (isinstance(share, Real) and 0 < share < 1):
+    if share is not None and not (isinstance(share, Real) and 0 < float(share) < 1):
         raise UserError(
             f"--max-false-alarms is a share between 0 and 1, such as 0.02, not {share}."
         )

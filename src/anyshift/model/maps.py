@@ -88,7 +88,7 @@ def draw_map(picture: Image.Image, grid: np.ndarray, region: Box | None = None) 
     smooth = coarse.resize((max(right - left, 1), max(bottom - top, 1)), Image.Resampling.BICUBIC)
     heat = Image.new("F", (width, height))
     heat.paste(smooth, (left, top))
-    shares = np.asarray(heat).clip(0) / max(np.max(heat), np.finfo(np.float32).tiny)
+    shares = np.asarray(heat).clip(0) / max(np.asarray(heat).max(), np.finfo(np.float32).tiny)
     colours = Image.fromarray(matplotlib.colormaps["inferno"](shares, bytes=True)[..., :3])
     return Image.blend(picture.convert("L").resize(heat.size).convert("RGB"), colours, OPACITY)
 

@@ -53,7 +53,8 @@ def model_card(model: "Model") -> str:
     parts = [
         _HEADER.format("".join(f"{line}\n" for line in _lineage(specs, model.record))),
         f"It reads images at {model.decoding.size} px with {' and '.join(map(_plain, specs))}. "
-        "Open it with `anyshift.load`, from this folder or as `hf://OWNER/NAME`.\n",
+        + f"It also reads them as tiles of {model.decoding.tile} px. " * bool(model.decoding.tile)
+        + "Open it with `anyshift.load`, from this folder or as `hf://OWNER/NAME`.\n",
         " ".join(_training(model.record)) + "\n",
     ]
     for name, site in model.sites.items():

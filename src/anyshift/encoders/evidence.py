@@ -97,6 +97,7 @@ def _without_lone_peaks(grids: Tensor) -> Tensor:
 
 def _of_pixels(images: Tensor) -> Tensor:
     """Return each pixel's gradient times its departure from the image's mean colour, in cells."""
+    assert images.grad is not None
     x = images.detach()
     products = (x - x.mean((2, 3), keepdim=True)) * images.grad
     return F.adaptive_avg_pool2d(products.sum(1).float().cpu(), PIXEL_CELLS)

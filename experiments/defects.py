@@ -116,6 +116,13 @@ ROWS: dict[str, Callable[[Benchmark], Figures]] = {
         lambda seed: b.updated(b.train("boxes", marks=b.marks), b.marks, seed)
     ),
 }
+MEASURED = {
+    "commutators": ["whole", "default", "good"],
+    "roads": [row for row in ROWS if row != "good"],
+    "frames": ["whole", "default"],
+    "strips": ["whole", "default"],
+    "kinds": ["default", "boxes"],
+}
 
 
 def main() -> None:
@@ -125,11 +132,11 @@ def main() -> None:
     only = set(arguments.only or ())
     logging.basicConfig(format="%(message)s", level=logging.WARNING)
     logging.getLogger("anyshift.auto").setLevel(logging.INFO)
-    for name in ("commutators", "roads", *GENERATED):
-        for row, measure in list(ROWS.items())[: {"roads": None, "commutators": 3}.get(name, 2)]:
+    for name, rows in MEASURED.items():
+        for row in rows:
             key = f"{name}/{row}"
             if {key, name} & only if only else key not in stored("defects"):
-                figures = measure(Benchmark(name, arguments.root, arguments.runs))
+                figures = ROWS[row](Benchmark(name, arguments.root, arguments.runs))
                 print(key, figures, flush=True)
                 store("defects", key, figures, arguments.runs)
 

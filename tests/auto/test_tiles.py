@@ -193,7 +193,9 @@ def test_good_parts_alone_flag_defects_and_grow_into_a_classifier(data, tmp_path
     good = shutil.copytree(data / "field/ok", tmp_path / "passed/ok").parent
     moved = anyshift.update(model, data / "field", labels=good, out=tmp_path / "moved")
     assert moved.classes == ("ok", "anomaly") and balanced(moved, tmp_path / "many") >= 0.85
-    grown = anyshift.update(moved, data / "later", labels=data / "later", out=tmp_path / "grown")
+    grown = anyshift.update(model, data / "later", labels=data / "later", out=tmp_path / "grown")
+    assert grown.info["updates"][-1]["max_false_alarms"] == 0.1
+    grown = anyshift.update(moved, data / "later", labels=data / "later", out=tmp_path / "again")
     assert grown.classes == ("ok", "pit", "stain") and balanced(grown, tmp_path / "many") >= 0.9
 
 

@@ -42,7 +42,6 @@ class TileConstants:
     one_class_tiles: int = 20
     one_class_images: int = 256
     fewest_good_images: int = 5
-    false_alarms: float = 0.05
 
 
 TILES = TileConstants()

@@ -163,7 +163,7 @@ def _new_model(
     say_scores(request, source, found, model)
     model = dataclasses.replace(model, record=_record(request, source, found, training, validation))
     if one_class:
-        stated = {"other": other, "max_false_alarms": request.max_false_alarms}
+        stated = {"other": other, "max_false_alarms": request.stated_false_alarms}
         model = dataclasses.replace(model, record={**model.record, "one_class": stated})
     if field:
         predictor = open_predictor(

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from anyshift.auto import budget
-from anyshift.auto.constants import TILES
 from anyshift.core.errors import UserError
 from anyshift.core.progress import duration
 from anyshift.core.settings import merge
@@ -17,6 +16,7 @@ from anyshift.encoders.backbones.zoo import SCRATCH
 from anyshift.field.update import check_false_alarms
 from anyshift.methods import METHODS
 from anyshift.model.shares import SHARES_NEEDED, Shares
+from anyshift.model.tiled import FALSE_ALARMS
 from anyshift.training.distillation.students import ABOUT_THE_IMAGES, check_speed, student_settings
 from anyshift.training.settings import DECODING, TrainSettings, parse_settings
 
@@ -66,7 +66,7 @@ class Request:
 
     @property
     def max_false_alarms(self) -> float:
-        return self.stated_false_alarms or TILES.false_alarms
+        return self.stated_false_alarms or FALSE_ALARMS
 
     @property
     def settings(self) -> TrainSettings:

@@ -22,6 +22,7 @@ from anyshift.data.manifest import from_record
 from anyshift.data.names import format_list
 from anyshift.data.sampling import balanced_rows, content_order, random_order
 from anyshift.data.sources import read_sources
+from anyshift.data.stores import digest
 from anyshift.encoders.devices import pick_device
 from anyshift.evaluation.metrics import class_report
 from anyshift.field.calibrate import calibrated_model
@@ -131,7 +132,7 @@ def distill(
     samples = _samples(teacher, [sample] if isinstance(sample, str | PathLike) else list(sample))
     asked = student_settings(values).to_dict() | {"min_speed": min_speed, "adapt": adapt}
     asked |= {"teacher": teacher.fingerprint, "shares": shares and str(shares)}
-    asked["sample"] = str(samples.get(teacher.site))
+    asked["sample"] = digest(ascii(samples.get(teacher.site)).encode()).hex()  # it names folders
 
     listed = list(read_sources(images[0] if len(images) == 1 else list(images), teacher.classes))
     parts = load_parts(listed, teacher.decoding, "all", teacher.classes, strict)

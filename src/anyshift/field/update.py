@@ -27,7 +27,7 @@ from anyshift.model.model import Model, Run, read_inputs, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import UNLABELLED, Learnt, Rows, image_ids
 from anyshift.model.site import NotFinite, Site
-from anyshift.model.tiled import placeholder
+from anyshift.model.tiled import FALSE_ALARMS, placeholder
 from anyshift.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -171,7 +171,8 @@ def updated_model(
     An image that `sheet` lists without a label is forgotten. The history records `files`.
     """
     model, site, labelled = predictor.model, predictor.site, sheet.subset(sheet.labels >= 0)
-    earlier = (site.history.updates or [{}])[-1].get("max_false_alarms")
+    steps = site.history.updates or [model.record.get("one_class", {})]
+    earlier = steps[-1].get("max_false_alarms")
     max_false_alarms = None if max_false_alarms == NO_LIMIT else max_false_alarms or earlier
     classes, truth = _classes(labelled, model.classes)
     features, new = (predictor.embed(images) for images in (field, labelled))
@@ -186,7 +187,7 @@ def updated_model(
     if other := placeholder(model):
         rows, classes = with_first_defect(rows, classes, other)
         if not rows.labels.any():  # nothing but the stated rate can place the threshold
-            max_false_alarms = max_false_alarms or model.record["one_class"]["max_false_alarms"]
+            max_false_alarms = max_false_alarms or FALSE_ALARMS
     dropped = [name for name in site.classes if name not in classes]
     truth, before = rows.labels.numpy(), rows.answers.numpy()
     places = rows_in_field(rows.ids.tolist(), field)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from anyshift.model.model import Model
 
 ANOMALY = "anomaly"  # the second class of a model that was trained on one
+FALSE_ALARMS = 0.05  # of such a model, unless the user states a rate
 NOTABLE = 2.0  # a heat map shows the patches that stand out by more standard deviations
 
 

@@ -60,8 +60,9 @@ def train(
         Further settings, such as `size=64`, which are laid over `settings`. `backbone` may be your
         own `nn.Module` that returns features. The default `method` is `auto`, which takes a
         `budget` such as `"10m"`, a `min_speed` in images a second, and unlabelled `field` images to
-        adapt to, with their `shares` as for `predict`. If you name no method but say how to train,
-        with `epochs` for instance, it is `erm`.
+        adapt to, with their `shares` as for `predict`. For small defects it takes `marks` and
+        `tile`, and for good parts alone `max_false_alarms`. If you name no method but say how to
+        train, with `epochs` for instance, it is `erm`.
     device
         `auto`, `cpu`, `cuda`, `cuda:N` or `mps`.
     strict

@@ -26,6 +26,9 @@ _AUTO = {
         {"name": "min_speed", "default": "null", "summary": "the least images a second"},
         {"name": "field", "default": "null", "summary": "unlabelled images to adapt to"},
         {"name": "shares", "default": "null", "summary": "each class's share of those images"},
+        {"name": "marks", "default": "null", "summary": "a file that says where the defects are"},
+        {"name": "tile", "default": "null", "summary": "a tile's side in pixels, or 0 for none"},
+        {"name": "max_false_alarms", "default": "null", "summary": "0.05, for good parts alone"},
     ],
 }
 

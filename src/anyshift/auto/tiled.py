@@ -75,7 +75,9 @@ class TileSearch:
             log.info(f"With {self._describe(span)}, it gets {fit.accuracy:.0%} right.")
             # A finer scale places a defect better, so it stands unless it is clearly worse.
             if best and TILES.gain * _loss(fit) > least:
-                break
+                if best.accuracy > (1 + 1 / len(self.images.classes)) / 2:
+                    break
+                continue  # the coarser one may only have been lucky
             best, least = fit, min(least, _loss(fit))
             if fit.accuracy >= PLANNER.simple_enough:
                 break

@@ -6,17 +6,6 @@ from tables import paired_gain, shown, stored, table
 
 
 @shown
-def mnist() -> str:
-    runs = stored("learning")["runs"]
-    rows = [
-        [f"`{name.removeprefix('mnist-')}`", f"{100 * run['accuracy']:.1f}"]
-        for name, run in runs.items()
-        if name.startswith("mnist-")
-    ]
-    return table(["Method", "Accuracy"], rows)
-
-
-@shown
 def coloured_digits() -> str:
     runs = stored("learning")["runs"]
     cells = [("coloured", "aligned"), ("coloured", "conflicting"), ("recoloured", "conflicting")]

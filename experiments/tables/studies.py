@@ -27,8 +27,8 @@ def mean(line: Line, source: str = "", column: str = "") -> str:
     return NOT_RUN if cell.accuracy is None else f"{100 * cell.accuracy:.1f}{spread}"
 
 
-def seeds(line: Line, source: str = "") -> int:
-    return min(map(len, line.accuracies(source)))
+def seeds(line: Line) -> int:
+    return min(map(len, line.accuracies("")))
 
 
 def last_terms(line: Line) -> dict[str, float]:
@@ -37,15 +37,15 @@ def last_terms(line: Line) -> dict[str, float]:
     return FOUND().trainings[runs[0]].metrics[-1]["train"]
 
 
-def _with_ttbn(lines: Lines, source: str = "") -> str:
+def _with_ttbn(lines: Lines) -> str:
     """Tabulate the rows that have a result, without and with TTBN."""
     rows = []
     for label in dict.fromkeys(label for label, _ in lines):
         plain, adapted = lines[label, "none"], lines[label, "ttbn"]
-        if count := seeds(adapted, source):
-            row = [label, count, mean(plain, source, VALIDATION)]
+        if count := seeds(adapted):
+            row = [label, count, mean(plain, "", VALIDATION)]
             for line in plain, adapted:
-                row += [mean(line, source), format_gain(line.cell(source).gain)]
+                row += [mean(line), format_gain(line.cell().gain)]
             rows.append(row)
     return table(["Method", "Seeds", "Validation", "Targets", "Gain", "With TTBN", "Gain"], rows)
 
@@ -58,32 +58,6 @@ def pacs_112() -> str:
 @shown
 def blood_112() -> str:
     return _with_ttbn(lines_of("side-by-side", 1))
-
-
-@shown
-def pacs_64() -> str:
-    return _with_ttbn(lines_of("l2gp-main") | lines_of("l2gp-ablations"), source="photo")
-
-
-@shown
-def l2gp_corruptions() -> str:
-    return _with_ttbn(lines_of("l2gp-dg-cifar"))
-
-
-@shown
-def office_64() -> str:
-    return _with_ttbn(lines_of("l2gp-main", 1), source="amazon")
-
-
-@shown
-def office_longer() -> str:
-    lines = lines_of("l2gp-efdmix")
-    rows = [
-        [label, mean(line, "", VALIDATION), mean(line), mean(lines[label, "ttbn"])]
-        for (label, adapter), line in lines.items()
-        if adapter == "none"
-    ]
-    return table(["Method", "Validation", "Targets", "With TTBN"], rows)
 
 
 @shown
@@ -139,29 +113,3 @@ def kinds_of_shift() -> str:
             lines = [study.get(key) for study in studies]
             rows.append([key[0], *(mean(x) if x and seeds(x) else "" for x in lines)])
     return table(["Method", "PACS, 64 px", "DG-CIFAR", "B-CIFAR"], rows)
-
-
-@shown
-def iai_parts() -> str:
-    parts, measures, heavy = map(lines_of, ("iai-components", "iai-regularisers", "iai-distances"))
-    found = {
-        "ERM": (parts, "ERM"),
-        "The style generator alone (L2D)": (parts, "L2D on ResNet-18"),
-        "With branches": (parts, "with branches"),
-        "With the cosine loss too": (parts, "and the cosine loss"),
-        "With re-weighting too (IAI)": (measures, "IAI"),
-        **{
-            f"IAI with the {measure}": (measures, measure)
-            for measure in ("L1 distance", "L2 distance", "KL divergence")
-        },
-        **{
-            f"The {measure} at the cosine's weight": (heavy, measure)
-            for measure in ("L1 distance", "KL divergence")
-        },
-    }
-    rows = [
-        [title, mean(line, "", VALIDATION), mean(line), format_gain(line.cell().gain)]
-        for title, (lines, label) in found.items()
-        if seeds(line := lines[label, "none"])
-    ]
-    return table(["PACS, 64 px", "Validation", "Targets", "Gain"], rows)

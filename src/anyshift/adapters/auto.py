@@ -2,6 +2,11 @@
 
 A shift moves every image's logits in much the same direction, and so does a field that is mostly
 one class. The images alone cannot tell the two apart, but the stated shares can.
+
+The head's bias is corrected first, to within a range around each share. So a model that fits is
+left as it is, and a class at 0% can still be answered. If that changes `MANY_CHANGED` of the
+answers, the field's statistics are tried in any batch norms, and kept if they separate the classes
+better. They would subtract a dominant class, so their weight falls to zero as one fills the field.
 """
 
 import math

@@ -73,10 +73,11 @@ def files(tmp_path_factory, tiny_siglip, tiny_vit):
         model = anyshift.train(root / "photos", root / "model")
     labels, sample = root / "labels.csv", root / "sample.csv"
     anyshift.label(model, field, labels=labels, count=12, page=False)
-    fill(labels, lambda path: [*CLASSES[:2], "crack"][int(Path(path).stem) % 3])
+    fill(labels, lambda path: CLASSES[int(Path(path).stem) % 3])
     model = anyshift.update(model, field, labels=labels, out=root / "updated")
+    labels.write_text(labels.read_text().replace(",dent", ",crack"))  # a class that is new
     anyshift.label(model, field, labels=sample, count=90, random=True, page=False)
-    fill(sample, lambda path: [*CLASSES[:2], "crack"][int(Path(path).stem) % 3])
+    fill(sample, lambda path: CLASSES[int(Path(path).stem) % 3])
     return root
 
 

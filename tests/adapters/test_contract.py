@@ -46,8 +46,9 @@ def test_adapter_keeps_it_on_a_vit_or_refuses(name, vit):
         check_on(vit, name)
 
 
-@pytest.mark.parametrize("architecture", list(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", sorted(set(ARCHITECTURES) - {"tiled"}))
 def test_every_adapter_answers_on_every_architecture(architecture):
+    """A tiled model takes no resized images, and tests/auto/test_tiles.py checks its refusal."""
     options = OPTIONS.get(architecture, {})
     classifier = ARCHITECTURES[architecture](tiny_backbone(), 3, **options)
     for name in ADAPTERS:

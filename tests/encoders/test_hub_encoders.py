@@ -182,7 +182,7 @@ def test_pickled_or_foreign_weights_are_refused(tiny_siglip, tmp_path):
 
 
 def test_a_model_out_of_reach_is_named(monkeypatch):
-    def offline(*_):
+    def offline(*_, **__):
         raise OSError("no route")
 
     monkeypatch.setattr(hub.hub, "hf_hub_download", offline)

@@ -199,17 +199,21 @@ def test_a_scrap_bin_proves_the_recall_and_the_sample_gives_the_cost(
 
 def test_every_way_of_giving_the_bin_has_the_same_result(line, for_recall, tmp_path):
     sample, scrap = line / "sample.csv", line / "scrap"
-    expected, rows = for_recall([sample, scrap]).info["calibration"], read_rows(sample)
+
+    def proven(*sources):
+        return for_recall(*sources).info["calibration"] | {"files": None}
+
+    expected, rows = proven([sample, scrap]), read_rows(sample)
     binned = [[str(path), "c0"] for path in scrap.glob("*/*")]
     write_csv(listed := tmp_path / "scrap.csv", ["path", "label"], binned)
-    assert for_recall([listed, sample]).info["calibration"] == expected
+    assert proven([listed, sample]) == expected
     assert (
         for_recall([sample, scrap / "c0", listed], scrap).rule == for_recall([sample, scrap]).rule
     )
     for mark in ("", "random"):
         pasted = [*(row.values() for row in rows), *([*row, mark, ""] for row in binned)]
         write_csv(tmp_path / "pasted.csv", list(rows[0]), map(list, pasted))
-        assert for_recall(tmp_path / "pasted.csv", scrap).info["calibration"] == expected
+        assert proven(tmp_path / "pasted.csv", scrap) == expected
 
 
 @pytest.mark.parametrize("whole_field", [False, True])

@@ -36,7 +36,7 @@ def reusing(path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "architecture", sorted(set(ARCHITECTURES) - {"linear", "probe", "ensemble"})
+    "architecture", sorted(set(ARCHITECTURES) - {"linear", "probe", "ensemble", "tiled"})
 )
 def test_each_architecture_gives_its_answers_with_adapted_statistics(tmp_path, architecture):
     options = {"branched": {"branches": 2, "shared": 3, "reweight": True}}.get(architecture)

@@ -61,6 +61,7 @@ def send(page, pictures):
 
 
 def drop(page, *paths):
+    page.locator("#drop").hover()  # which waits until the page is drawn, or the drop would miss it
     data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
     session = page.context.new_cdp_session(page)
     for kind in "dragEnter", "dragOver", "drop":

@@ -158,7 +158,9 @@ def test_a_stored_finished_run_is_not_trained_again(expected, tiny_planner, run,
 
 def test_a_run_that_was_stopped_while_embedding_finishes(expected, tiny_planner, tmp_path):
     model = train("stopped-embedding", shutil.copytree("stopped-embedding", tmp_path / "run"))
-    assert_answers(answers(model), expected["models"]["default"], INT8_ROUNDING)
+    # It is trained today, with texture features that change its novelty and not its answers.
+    stored = probabilities(expected["models"]["default"]["answers"])
+    assert probabilities(answers(model)) == pytest.approx(stored, abs=INT8_ROUNDING)
 
 
 def test_a_run_that_was_stopped_while_fine_tuning_ends_where_its_release_did(

@@ -71,6 +71,8 @@ def test_workers_share_the_cores_the_memory_or_the_gpus(monkeypatch):
     assert local.Local("cpu").devices() == ["cpu"] * 3
     assert local.Local("cpu", threads=4).devices() == ["cpu"] * 2
     monkeypatch.setattr("torch.cuda.device_count", lambda: 2)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
+    monkeypatch.setattr("torch.cuda.get_arch_list", list)
     assert local.Local().devices() == ["cuda:0", "cuda:1"]
     assert local.Local(workers=3).devices() == ["cuda:0", "cuda:1", "cuda:0"]
     assert local.Local("cuda:1").devices() == ["cuda:1"]

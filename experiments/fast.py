@@ -122,9 +122,6 @@ def rows(root: Path, runs: Path) -> Iterator[tuple[str, Callable[[], Row]]]:
             if pair:
                 yield f"with {name} {method}", partial(student, pair, root, runs, 0, **values)
             yield f"without {name} {method}", partial(without_field, name, root, **values)
-    for seed in (1, 2):
-        for pair in PAIRS:
-            yield f"student {pair.dataset} {seed}", partial(student, pair, root, runs, seed)
 
 
 def main() -> None:

@@ -9,7 +9,6 @@ from tables import NOT_RUN, shown, stored, table
 from tables.field import PAIRS
 
 METHODS = {"probe": "None", "erm": "ERM", "efdmix": "EFDMix", "iai": "IAI", "l2gp": "L2GP"}
-SEEDS = range(3)
 RIVALS = ("student {} 0", "plain {}")
 
 
@@ -25,17 +24,20 @@ def cell(value: float | None, digits: int = 1) -> str:
 
 @shown
 def fast_students() -> str:
-    seeds = [seed for seed in SEEDS if mean([f"student {name} {seed}" for name in PAIRS])]
-
     def row(label: str, names: Sequence[str]) -> list[str]:
-        students = [f"student {name} {seed}" for name in names for seed in seeds]
-        figures = [mean(students, "teacher"), mean(students)]
+        figures = [mean([RIVALS[0].format(name) for name in names], "teacher")]
         for key in ("accuracy", "seconds"):
             figures += [mean([x.format(name) for name in names], key) for x in RIVALS]
         return [label, *map(cell, figures)]
 
-    header = ["Pair", f"Teacher, {len(seeds)} of {len(SEEDS)} seeds", "Student"]
-    header += ["Student, seed 0", "Plain fine-tuning", "Student's seconds", "Plain seconds"]
+    header = [
+        "Pair",
+        "Teacher",
+        "Student",
+        "Plain fine-tuning",
+        "Student's seconds",
+        "Plain seconds",
+    ]
     rows = [row(label, [name]) for name, (_, label) in PAIRS.items()]
     return table(header, [*rows, row("**Mean**", list(PAIRS))])
 

@@ -9,6 +9,9 @@ from hypothesis import settings
 
 # Test workers and the processes they start share few cores; one thread each is faster.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# glibc would give each freed tensor's memory back to the system, and fault it in again.
+os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**25))
+os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**28))
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -18,6 +21,14 @@ settings.load_profile("seeded")
 def _private_cache():
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("ANYSHIFT_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_cache(_private_cache):
+    """Each write checks the size of the whole cache, which is slow with a whole run's entries."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ANYSHIFT_CACHE", tempfile.mkdtemp(dir=os.environ["ANYSHIFT_CACHE"]))
         yield
 
 

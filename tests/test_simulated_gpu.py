@@ -124,8 +124,9 @@ def test_every_command_has_a_case():
 
 @pytest.mark.parametrize(
     ("kind", "case"),
+    # The simulated MPS is the stricter of the two, so it takes every command.
     [("mps", case) for case in CASES]
-    + [("cuda", case) for case in CASES if takes_device(case) and case != DEMO],
+    + [("cuda", case) for case in CASES if case.startswith(("train", "serve", "distill"))],
 )
 @pytest.mark.usefixtures("small_world")
 def test_a_command_runs_on_the_device(kind, case, files, tmp_path, monkeypatch, command):

@@ -37,3 +37,8 @@ def iai(tmp_path_factory):
     return SimpleNamespace(
         names=NAMES, run=root / "run", model=model, target=target, file=file, page=read(file)
     )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_cache():
+    """These modules share one cache, since it holds the restyled examples of their shared run."""

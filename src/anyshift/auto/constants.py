@@ -32,7 +32,6 @@ class TileConstants:
     enough_with_names: float = 0.95  # of a head anchored to names, whose classes are then everyday
     trial_images: int = 160  # on which each scale is tried
     most_tiles: tuple[int, int] = (12_000, 200_000)  # of the source, on a CPU and elsewhere
-    patches_a_mark: float = 1.0  # that the median box should span
     gain: float = 0.9  # a fit is clearly better if it has this share of another's cross-entropy
 
     stages: tuple[int, ...] = (2, 3)  # of four; the last is left out, which saves a quarter

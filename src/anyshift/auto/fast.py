@@ -24,6 +24,8 @@ from anyshift.training.train import Options
 
 log = logging.getLogger(__name__)
 
+NEEDS_TILES = f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
+
 
 def needs_student(request: Request, encoders: Sequence[Backbone]) -> bool:
     """Return whether a student was asked for by its method, or the encoders are too slow."""
@@ -52,9 +54,7 @@ def fast_model(
     request.say(f"For that speed, trained {settings.backbone} at {settings.size} px.")
     if field:
         if (model := teacher()).active_site.patches is not None:
-            raise UserError(
-                f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
-            )
+            raise UserError(NEEDS_TILES)
         predictor, small = (
             Predictor(model, device=request.device),
             load_images(field, images.decoding),

@@ -10,7 +10,7 @@ from typing import Any
 
 from anyshift.auto.constants import PLANNER, TILES
 from anyshift.auto.encoders import describe, input_size, open_encoders, within_budget
-from anyshift.auto.fast import fast_model, needs_student
+from anyshift.auto.fast import NEEDS_TILES, fast_model, needs_student
 from anyshift.auto.frozen import Fit, HeadSearch, fewest_images
 from anyshift.auto.request import Request
 from anyshift.auto.scoring import say_scores, scored_model
@@ -28,7 +28,6 @@ from anyshift.data.sources import read_sources
 from anyshift.data.stores import digest
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.field.adapt import adapt_and_freeze
-from anyshift.field.distill import SMALL_DEFECTS
 from anyshift.field.sites import site_to_write
 from anyshift.model import migrations
 from anyshift.model.model import Model, load
@@ -103,9 +102,7 @@ def _marks_key(images: ImageSet) -> str | None:
 
 def _check_classes(request: Request, images: ImageSet) -> None:
     if request.min_speed and needs_tiles(request, images):
-        raise UserError(
-            f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
-        )
+        raise UserError(NEEDS_TILES)
     if len(images.classes) > 1 or request.tile == 0:
         require_classes(images)
         if request.stated_false_alarms:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -66,19 +67,21 @@ class TileSearch:
         """Return the fit at the best scale, or None if that does not clearly beat `whole`."""
         trial, best, least = min(len(self.images), TILES.trial_images), None, math.inf
         for span in (candidates := self._spans()):
+            count = self._affordable(span)
             if len(candidates) == 1 and whole is None:
-                return self._announced(self._fit(span, self._affordable(span)))
-            if self._affordable(span) < trial and (best or whole):
+                return self._announced(self._fit(span, count))
+            if count < trial and (best or whole):
                 self.request.say(f"To keep the budget, did not try tiles of {span} px.")
                 break
-            fit = self._fit(span, min(trial, self._affordable(span)))
+            fit = self._fit(span, min(trial, count))
+            loss = _loss(fit)
             log.info(f"With {self._describe(span)}, it gets {fit.accuracy:.0%} right.")
             # A finer scale places a defect better, so it stands unless it is clearly worse.
-            if best and TILES.gain * _loss(fit) > least:
+            if best and TILES.gain * loss > least:
                 if best.accuracy > (1 + 1 / len(self.images.classes)) / 2:
                     break
                 continue  # the coarser one may only have been lucky
-            best, least = fit, min(least, _loss(fit))
+            best, least = fit, min(least, loss)
             if fit.accuracy >= PLANNER.simple_enough:
                 break
         if best is None or (whole and _loss(best) > TILES.gain * _loss(whole, len(best.labels))):
@@ -108,12 +111,18 @@ class TileSearch:
             few = [x for x in found if tile_count(self.size, x) <= TILES.one_class_tiles]
             return few[-1:] or found[:1]
         boxes = np.concatenate(marks_of(self.images))
-        if len(sides := (sides := (boxes[:, 2:] - boxes[:, :2]).max(1))[sides > 0]):
-            widest = np.median(sides) * patches_a_side(self.backbone) / TILES.patches_a_mark
+        sides = (boxes[:, 2:] - boxes[:, :2]).max(1)
+        if sides.any():  # points have no size
+            # In a tile of this side, the median box spans one patch.
+            widest = np.median(sides[sides > 0]) * patches_a_side(self.backbone)
             fine = [x for x in found if x <= widest]
             # Cross-validation may yet find one scale coarser enough, at a quarter of the cost.
             return found[max(len(found) - len(fine) - 1, 0) :]
         return found
+
+    @cached_property
+    def _seconds_a_pass(self) -> float:
+        return budget.seconds_each(self.backbone, self.request.device)
 
     def _affordable(self, span: int) -> int:
         """Return how many images may be read at this scale, within the budget and the limits."""
@@ -123,8 +132,7 @@ class TileSearch:
             count = min(count, TILES.one_class_images)
         if math.isfinite(request.seconds):
             available = PLANNER.embedding_share * (request.seconds - request.spent)
-            each = tiles * budget.seconds_each(self.backbone, request.device)
-            count = min(count, int(available / each))
+            count = min(count, int(available / (tiles * self._seconds_a_pass)))
         return min(max(count, fewest_images(len(self.images.classes))), len(self.images))
 
     def _fit(self, span: int, count: int) -> Fit:
@@ -154,7 +162,7 @@ class TileSearch:
     def _announced(self, fit: Fit) -> Fit:
         assert fit.tiles is not None
         passes = 1 + tile_count(self.size, fit.tiles.span) * max(self.stages) / 4
-        seconds = passes * budget.seconds_each(self.backbone, self.request.device)
+        seconds = passes * self._seconds_a_pass
         self.request.say(
             f"A typical image of {self.size[0]} x {self.size[1]} px is read whole and as "
             f"{self._describe(fit.tiles.span)}."

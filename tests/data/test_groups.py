@@ -136,8 +136,15 @@ def test_one_or_two_lots_still_leave_validation_and_folds(tmp_path, caplog, lots
 
 def test_a_group_that_is_too_large_does_not_undo_the_others(tmp_path, caplog):
     images = load(table(tmp_path, lot=["x"] * 15 + PATIENTS[15:]))
-    assert partition(related_units(images, 3)) == partition([*map(str, range(15)), *PATIENTS[15:]])
-    assert "(lot x). These 15 images" in warnings(caplog)
+    runs = [str(row * 10 // 15) for row in range(15)]
+    assert partition(related_units(images, 3)) == partition([*runs, *PATIENTS[15:]])
+    assert "(lot x). Parts of them are held out" in warnings(caplog)
+
+
+def test_runs_do_not_chain_smaller_groups_together(tmp_path):
+    patients = [f"p{row % 15 % 5}-{row // 15}" for row in range(30)]
+    images = load(table(tmp_path, lot=["x"] * 30, patient=patients))
+    assert partition(related_units(images, 3)) == partition(patients)
 
 
 def test_a_rare_class_from_one_patient_is_not_split_among_many_classes(tmp_path, caplog):

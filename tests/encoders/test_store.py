@@ -1,6 +1,3 @@
-import sqlite3
-from contextlib import closing
-
 import numpy as np
 import pytest
 
@@ -93,13 +90,3 @@ def test_images_in_use_beyond_the_limit_leave_room_for_features():
     large = derive(images, "large", lambda pixels, _: pixels, Decoding(size=512))
     assert (ask(range(3)), ask(range(3))) == ([0, 1, 2], [])
     assert sorted(entry.size or 0 for entry in list_cache()) == [0, large.decoding.size]
-
-
-def test_features_from_before_there_were_checksums_are_kept(cache):
-    store, vector = VectorStore("key", "source", None), np.arange(4, dtype=np.float32)
-    store.arrays([b"a"], lambda _: [vector])
-    (file := next(cache.rglob("*.sqlite"))).unlink()
-    with closing(sqlite3.connect(file)) as database, database:
-        database.execute("CREATE TABLE vectors (key BLOB PRIMARY KEY, vector)")
-        database.execute("INSERT INTO vectors VALUES (?, ?)", (b"a", vector.tobytes()))
-    assert store.get_or_make([b"a"], None).tolist() == [[0, 1, 2, 3]]

@@ -17,8 +17,10 @@ def test_evaluate_and_compare_set_learnt_images_apart(stripes_run, stripes_folde
     new = load_images(stripes(12, seed=5), model.decoding)
     new = new.replace(labels=np.roll(new.labels, 1))  # so that the two kinds score differently
     mixed, alone = anyshift.evaluate(model, concatenate([learnt, new]), new).targets
-    assert (mixed.learnt, alone.learnt, alone.unseen_accuracy) == (len(learnt), 0, None)
-    assert mixed.unseen_accuracy == alone.accuracy < mixed.accuracy
+    assert (mixed.left_out, mixed.learnt, alone.left_out) == (len(learnt), 0, 0)
+    assert (mixed.images, mixed.accuracy, mixed.by_class) == (12, alone.accuracy, alone.by_class)
+    (fogged,) = anyshift.evaluate(model, concatenate([learnt, new]), corrupt="fog:1").targets
+    assert (fogged.images, fogged.left_out) == (12, len(learnt))
     paired = anyshift.compare(model, model, data=[learnt, new]).overall
     assert (paired.images, paired.accuracy[0]) == (12, alone.accuracy)
 
@@ -34,6 +36,7 @@ def test_a_copy_of_a_training_image_is_not_validated_on(stripes_folder, tmp_path
     assert len(source.split(model.decoding.size, model.info["settings"]).validation) == 6
 
 
-def test_the_command_leads_with_the_unseen_images(command, stripes_run, stripes_folder):
-    lead = command("evaluate", stripes_run, stripes_folder)[1].split("\n\n")[1]
-    assert "right on its 6 unseen images" in lead and "include 42" in lead
+def test_the_training_data_is_scored_whole_and_called_so(command, stripes_run, stripes_folder):
+    (whole,) = anyshift.evaluate(stripes_run, stripes_folder).targets
+    assert (whole.images, whole.learnt, whole.left_out) == (48, 42, 0)
+    assert "is the model's training data" in command("evaluate", stripes_run, stripes_folder)[1]

@@ -158,10 +158,14 @@ def test_a_changed_library_model_is_not_mistaken_for_the_original(tmp_path):
     assert model.predict_proba(PIXELS) == pytest.approx(outputs(network).softmax(1), abs=1e-5)
 
 
-def test_what_is_assumed_or_missing_is_said(caplog):
+def test_an_input_that_nobody_states_is_not_guessed():
+    with pytest.raises(UserError, match="Give `mean`, `std`"):
+        anyshift.wrap(own(nn.Flatten(), nn.Linear(5, 3)), CLASSES, size=32)
+
+
+def test_what_is_missing_is_said(caplog):
     network = own(nn.Flatten(), nn.Linear(5, 3))
-    model = anyshift.wrap(network, CLASSES, size=32)
-    assert "Assuming mean=(0.485" in caplog.text
+    model = anyshift.wrap(network, CLASSES, **INPUT)
     with pytest.raises(UserError, match="wrapped without source images"):
         anyshift.estimate(model, stripes(30))
     assert anyshift.estimate(model, stripes(30), source=stripes(30, seed=1)).shift < 0.5

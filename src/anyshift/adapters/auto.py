@@ -224,6 +224,5 @@ def _per_class(shares: tuple[float, ...] | None, classes: int, name: str) -> Ten
     """Return shares in float64, which stay on the CPU because some devices lack that type."""
     if shares is not None and len(shares) != classes:
         raise UserError(f"auto.{name} has {len(shares)} values, for a model of {classes} classes.")
-    values = torch.ones(classes) if shares is None else torch.tensor(shares)
-    values = values.cpu().double()
+    values = torch.tensor(shares or (1,) * classes, dtype=torch.float64, device="cpu")
     return values / values.sum()

@@ -74,13 +74,13 @@ def within_budget(
     kept, seconds = list(encoders), [budget.seconds_each(x, request.device) for x in encoders]
     available = PLANNER.embedding_share * max(request.seconds - request.spent, 0)
     while len(kept) > 1 and available / sum(seconds) < min(fewest, wanted):
-        request.say(f"To keep the budget, gave up {kept.pop(0).spec.name}.")
+        request.say(f"To keep the budget, gave up {kept.pop(0).spec.title}.")
         seconds.pop(0)
     return kept, min(available / sum(seconds) / wanted, 1)
 
 
 def describe(encoders: Sequence[Backbone]) -> str:
-    return f"{' and '.join(x.spec.name for x in encoders)} at {encoders[0].spec.size} px"
+    return f"{' and '.join(x.spec.title for x in encoders)} at {encoders[0].spec.size} px"
 
 
 def _open(request: Request, name: str, size: int | None) -> Backbone:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from anyshift.auto import budget
 from anyshift.auto.request import Request
-from anyshift.core.errors import UserError
 from anyshift.data import ImageSet, load_images
 from anyshift.data.sampling import balanced_sample
 from anyshift.encoders.backbones.base import Backbone
@@ -51,14 +50,10 @@ def fast_model(
     assert settings.size is not None, "the student has been chosen"
     limit = request.settings.limit or MOST_SOURCE_ROWS
     images = balanced_sample(source.images(settings.size), limit, settings.seed)
-    request.say(f"For that speed, trained {settings.backbone} at {settings.size} px.")
+    request.say(f"For that speed, trained {Path(settings.backbone).name} at {settings.size} px.")
     if field:
-        if (model := teacher()).active_site.patches is not None:
-            raise UserError(NEEDS_TILES)
-        predictor, small = (
-            Predictor(model, device=request.device),
-            load_images(field, images.decoding),
-        )
+        predictor = Predictor(teacher(), device=request.device)
+        small = load_images(field, images.decoding)
         model = student_of(predictor, [field], small, source, settings, folder, options)
     else:
         request.say(

@@ -117,7 +117,8 @@ class HeadSearch:
         """Fit a head on features of the same spread. A wide encoder's statistics count as one."""
         count, spreads = len(self.images), list[float]()
         for encoder in encoders:
-            pooled, *statistics = map(_spread, encoder.split(self._embedded(encoder, count)))
+            parts = encoder.split(self._embedded(encoder, count))
+            pooled, *statistics = (deviation(F.normalize(part)) for part in parts)
             spreads += [pooled, *(spread * math.sqrt(len(statistics)) for spread in statistics)]
         gains = [float(f"{min(spreads) / spread:.4g}") for spread in spreads]
         return self._fit(encoders, gains, count, self.own.get("penalty"), None)
@@ -182,8 +183,9 @@ def are_large(images: ImageSet, encoder: Backbone) -> bool:
     return max(images.typical_size) >= TILES.large * encoder.spec.size
 
 
-def _spread(features: Tensor) -> float:
-    return float(F.normalize(features).var(0, correction=0).sum().sqrt().clamp_min(1e-6))
+def deviation(features: Tensor) -> float:
+    """Return the root mean square distance of the rows from their centre."""
+    return float(features.var(0, correction=0).sum().sqrt().clamp_min(1e-3))
 
 
 def _ignoring_last(columns: int, solve: Solver, features: Tensor, labels: Tensor) -> Head:

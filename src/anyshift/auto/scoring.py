@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import math
 from statistics import fmean
 
 import numpy as np
@@ -26,7 +25,7 @@ from anyshift.model.history import History, Score
 from anyshift.model.model import Model, new_model, with_site
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import MOST_SOURCE_ROWS, Learnt, Rows
-from anyshift.training.diagnosis import too_coarse
+from anyshift.training.diagnosis import like_guessing, too_coarse
 from anyshift.training.source import TrainingData
 
 log = logging.getLogger(__name__)
@@ -112,7 +111,7 @@ def say_scores(request: Request, source: TrainingData, found: Fit, model: Model)
         f"{score.balanced_accuracy:.0%} {basis}right{'' if basis else ' in cross-validation'}."
     )
     size, decoding = source.images(model.decoding.size).typical_size, model.decoding
-    if _at_chance(found):
+    if like_guessing(found.accuracy, len(found.labels.unique()), count):
         advice = too_coarse(size, decoding) or "Check that the labels fit the images."
         log.warning(f"That is no better than guessing. {advice}")
     if scores := {name: x.balanced_accuracy for name, x in history.left_out.items()}:
@@ -131,9 +130,3 @@ def _say_one_class(request: Request, model: Model, count: int) -> None:
     )
     if rate * (count + 1) < 1:
         request.say(f"That rate is extrapolated. To measure it, give {1 / rate:.0f} images.")
-
-
-def _at_chance(fit: Fit) -> bool:
-    """Return whether the cross-validation is within two standard errors of guessing."""
-    chance = 1 / len(fit.labels.unique())
-    return fit.accuracy <= chance + 2 * math.sqrt(chance * (1 - chance) / len(fit.labels))

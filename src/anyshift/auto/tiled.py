@@ -11,10 +11,11 @@ from torch import Tensor
 
 from anyshift.auto import budget
 from anyshift.auto.constants import PLANNER, TILES
-from anyshift.auto.frozen import Fit, TileFit, are_large, fewest_images
+from anyshift.auto.frozen import Fit, TileFit, are_large, deviation, fewest_images
 from anyshift.auto.request import Request
 from anyshift.core.errors import UserError
 from anyshift.data import ImageSet
+from anyshift.data.groups import RUNS_HELD_OUT, run_numbers
 from anyshift.data.marks import marks_of
 from anyshift.data.splitting import fold_numbers
 from anyshift.data.tiles import MOST_TILES_READ, spans, tile_count, too_many_tiles
@@ -144,8 +145,8 @@ class TileSearch:
         whole = torch.cat([self.encoder.cached(images, rows) for rows in even_batches(count)])
         kinds = defect_classes(bags, labels, folds)
         patches, evidence = fit_patch_head(bags, labels, folds, kinds, distance=self.one_class)
-        unit = _deviation(F.normalize(whole))
-        gains = [float(f"{x:.4g}") for x in (unit / _deviation(spreads), unit * TILES.evidence)]
+        unit = deviation(F.normalize(whole))
+        gains = [float(f"{x:.4g}") for x in (unit / deviation(spreads), unit * TILES.evidence)]
         scores = evidence.shape[1] + SPARE_KINDS
         with torch.random.fork_rng(devices=[]):
             classifier = Tiled(self.backbone, classes, self.stages, scores, gains)
@@ -182,13 +183,14 @@ class TileSearch:
 def _folds(images: ImageSet) -> Tensor:
     """Keep related images in one fold, unless frames that look alike leave a class a single one."""
     folds = fold_numbers(images, FOLDS)
-    rows = [np.flatnonzero(images.labels == label) for label in np.unique(images.labels)]
-    if any(len(np.unique(folds[own])) < min(len(own), 2) for own in rows):
-        log.warning(
-            f"{images.name}: all images of a class are related or look alike, so cross-validation "
-            "cannot keep them apart, and its figures flatter the model."
-        )
-        folds[np.concatenate(rows)] = np.arange(len(folds)) % FOLDS
+    for label in np.unique(images.labels):
+        if len(set(folds[own := images.labels == label])) < min(own.sum(), 2):
+            log.warning(
+                f"{images.name}: all images of '{images.classes[label]}' are related or look "
+                f"alike. {RUNS_HELD_OUT}"
+            )
+            runs = np.unique(run_numbers(images, [""] * len(images))[own], return_inverse=True)[1]
+            folds[own] = runs % FOLDS
     return torch.from_numpy(folds)
 
 
@@ -200,10 +202,6 @@ def _threshold_head(features: Tensor, scores: int, false_alarms: float) -> Head:
     weight = torch.zeros(2, features.shape[1])
     weight[:, -scores] = slope
     return Head(weight, -slope * threshold)
-
-
-def _deviation(features: Tensor) -> float:
-    return float(features.var(0, correction=0).sum().sqrt().clamp_min(1e-3))
 
 
 def _loss(fit: Fit, count: int | None = None) -> float:

@@ -87,21 +87,16 @@ def _print(result: "Evaluation", run: Path) -> None:
     adapter = f"adapter {result.adapter}, {feeding}, batches of {result.batch_size}"
     echo(f"Site {result.site}, {'no adapter' if result.adapter == 'none' else adapter}\n")
     for t in targets:
-        if t.learnt == t.images:
-            echo(f"{t.name}: the model learnt from all of these, so they cannot test it.\n")
-        elif t.learnt:
-            echo(
-                f"{t.name}: {percent(t.unseen_accuracy)} right on its {t.images - t.learnt} unseen "
-                f"images. The other figures include {t.learnt} that the model learnt from.\n"
-            )
+        if t.learnt:
+            echo(f"{t.name} is the model's training data, so it cannot test the model.\n")
+        elif t.left_out:
+            echo(f"{t.name}: left out {t.left_out} images that the model learnt from.\n")
     uneven = [t for t in targets if t.by_class.uneven and len(targets) <= MOST_TARGETS]
     for t in uneven:
         echo(f"{t.name} has uneven classes, so its accuracy hides the rare ones:")
         print_class_report(t.by_class.to_dict())
         echo()
     columns = {"accuracy": "accuracy"}
-    if any(target.unseen_accuracy is not None for target in targets):
-        columns["on unseen images"] = "unseen_accuracy"
     if any(target.unknown_classes for target in targets):
         columns["on known classes"] = "known_class_accuracy"
     columns["balanced"] = "balanced_accuracy"

@@ -17,9 +17,6 @@ PRAGMA auto_vacuum = FULL;
 CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector);
 CREATE TABLE IF NOT EXISTS records (key BLOB PRIMARY KEY, dtype, checksum, used);
 CREATE INDEX IF NOT EXISTS by_use ON records (used);
-INSERT OR IGNORE INTO records  -- a file without this table holds float32
-    SELECT key, '<f4', checksum(key, '<f4', vector), 0 FROM vectors;
-VACUUM;
 PRAGMA user_version = 1;
 """
 
@@ -79,7 +76,6 @@ def _database(folder: Path) -> Iterator[sqlite3.Connection]:
         # Damage from a power cut is noticed, and dropped pages are cut off the file.
         database.executescript("PRAGMA synchronous = OFF; PRAGMA secure_delete = OFF;")
         if not database.execute("PRAGMA user_version").fetchone()[0]:
-            database.create_function("checksum", 3, _checksum)
             database.executescript(_SCHEMA)
         with database:
             yield database

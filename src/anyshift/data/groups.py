@@ -19,7 +19,7 @@ from anyshift.data.duplicates import connect
 from anyshift.data.imageset import ImageSet
 from anyshift.data.listing import FRAME_FRAGMENT, Listing
 from anyshift.data.manifest import NO_GUESS
-from anyshift.data.names import folded, format_list, natural, unpadded
+from anyshift.data.names import folded, format_list, natural, natural_key, unpadded
 from anyshift.data.readers.columns import GROUP_KINDS, GUESSED, group_kind
 from anyshift.data.readers.scan import IMAGE_SUFFIXES, suffix
 from anyshift.data.related_files import folder_content, group_folders, is_clip, photo_names
@@ -29,6 +29,12 @@ log = logging.getLogger(__name__)
 
 Relations = dict[str, Sequence[str]]
 """Each relation's keys, under the words by which a message names it."""
+
+RUNS = 10  # into which a group is cut, if it is too large to be held out
+RUNS_HELD_OUT = (
+    "Parts of them are held out, so the source's score is for further images of the same groups. "
+    "To learn how the model does on a new group, give images of more."
+)
 
 _FILE, _PHOTO, _FOLDER, _CLASS = "file", "photo", "folder", "class"  # the clues other than columns
 _UNKNOWN = frozenset({"", "-", "--", "?", "-1", "na", "n/a", "nan", "none", "null", "unknown"})
@@ -143,12 +149,13 @@ def join(units: np.ndarray, relations: Iterable[Sequence[str]]) -> np.ndarray:
 
 
 def divisible(images: ImageSet, units: np.ndarray, relations: Relations, parts: int) -> Relations:
-    """Return `relations` without the groups that are too large to divide the images into `parts`.
+    """Return `relations`, with runs in place of the groups that are too large for `parts`.
 
     Such groups hold nearly all images, or nearly all of each of half the classes that the relation
-    speaks of. One small class in one group is no reason to split that group.
+    speaks of. One small class in one group is no reason to cut that group.
     """
     kept: Relations = {}
+    cut = np.full(len(images), "", object)  # the key of each image whose group is too large
     for name, keys in relations.items():
         before, after = join(units, kept.values()), join(units, [*kept.values(), keys])
         given = np.array(list(map(bool, keys)))
@@ -160,13 +167,32 @@ def divisible(images: ImageSet, units: np.ndarray, relations: Relations, parts: 
             large = natural(key for key, free in zip(keys, loose, strict=True) if free)
             log.warning(
                 f"{images.name}: going by {name}, nearly all images, or nearly all of a class, are "
-                f"in one or two groups ({format_list(large, 3)}). These {loose.sum()} images are "
-                "split one by one, so held-out scores may be too high. To keep each group whole, "
-                "name its column with --group-column."
+                f"in one or two groups ({format_list(large, 3)}). {RUNS_HELD_OUT}"
             )
+            cut[loose] = np.array(keys, object)[loose]
         if (given & ~loose).any():
             kept[name] = ["" if free else key for key, free in zip(keys, loose, strict=True)]
+    # A run takes no image of a smaller group, or the two kinds would chain into one large group.
+    units = join(units, kept.values())
+    cut[np.bincount(units)[units] > 1] = ""
+    if any(cut):
+        runs = zip(cut, run_numbers(images, cut.tolist()), strict=True)
+        kept["the order of the files"] = [key and f"{key}, run {run}" for key, run in runs]
     return kept
+
+
+def run_numbers(images: ImageSet, keys: Sequence[str]) -> np.ndarray:
+    """Cut the images of each key and class into `RUNS` runs, in the order of their file names.
+
+    Consecutive frames, slices and shots are the most alike, and mostly get one number.
+    """
+    members: dict[tuple[str, int], list[int]] = {}
+    for row in sorted(range(len(images)), key=lambda row: natural_key(images.paths[row])):
+        members.setdefault((keys[row], images.labels[row]), []).append(row)
+    numbers = np.zeros(len(images), np.int64)
+    for rows in members.values():
+        numbers[rows] = np.arange(len(rows)) * RUNS // len(rows)
+    return numbers
 
 
 def _fills_all(units: np.ndarray, count: int) -> np.ndarray:

@@ -65,8 +65,8 @@ def fold_numbers(images: ImageSet, folds: int) -> np.ndarray:
 def related_units(images: ImageSet, parts: int = 1) -> np.ndarray:
     """Give each image a number, which its duplicates and the members of its groups share.
 
-    To divide the images into `parts`, an inferred group that is too large for that is ignored, with
-    a warning. By default, every group counts, however large it is.
+    To divide the images into `parts`, an inferred group that is too large for that is cut into
+    runs. By default, every group counts, however large it is.
     """
     return _units(images, parts)[0]
 

@@ -99,6 +99,8 @@ def evaluate(
 ) -> Evaluation:
     """Score the answers of `predict` on labelled images.
 
+    Those that the model learnt from are left out, unless a target is its training data.
+
     Parameters
     ----------
     run
@@ -157,7 +159,9 @@ def evaluate(
             "tiles. Leave out --corrupt."
         )
     names = read_class_map(map)
-    sets = [read_target(model, target, names, strict) for target in targets]
+    given = [_unseen(read_target(model, target, names, strict), model) for target in targets]
+    sets = [images for images, _ in given]
+    counts = [counts for _, counts in given for _ in range(len(corruptions) or 1)]
     # Every refusal comes before any image is corrupted or fed.
     streams = [_stream(images, model.classes, order, seed) for images in sets]
 
@@ -177,11 +181,11 @@ def evaluate(
         else:
             answered = _one_by_one(answer, variants())
         adapter, scores = predictor.adapter, []
-        for images, answers in answered:  # each stream is fed only when its answers are asked for
-            given = answers.labels.numpy(), answers.withheld.numpy()
-            learnt = model.learnt.relates_to(images)
-            found = score(images, model.classes, *given, related_units(images), learnt)
-            scores.append(replace(found, decision=adapter.decision()))
+        # Each stream is fed only when its answers are asked for.
+        for (images, answers), learnt in zip(answered, counts, strict=True):
+            labels, withheld = answers.labels.numpy(), answers.withheld.numpy()
+            found = score(images, model.classes, labels, withheld, related_units(images))
+            scores.append(replace(found, decision=adapter.decision(), **learnt))
         surveyed = survey and type(adapter).survey is not Adapter.survey
         return Evaluation(adapter.name, order, batch_size, seed, scores, surveyed, model.site)
 
@@ -205,13 +209,27 @@ def read_target(
     """Read labelled images to score `model` on, with their classes renamed by `names`."""
     hint = [*model.classes, *names]
     images = load_images(target, model.decoding, role="test", strict=strict, classes=hint)
-    if learnt := int(model.learnt.relates_to(images).sum()):
-        log.warning(
-            f"{images.name}: the model learnt from {learnt} of these {len(images)} images, or from "
-            "others of their clip, patient or lot. Only the rest show how it does on new images."
-        )
     warn_of_other_shapes(model, images)
     return with_model_classes(images, model, names)
+
+
+def _unseen(images: ImageSet, model: Model) -> tuple[ImageSet, dict[str, Any]]:
+    """Return the images that can test the model, and a `TargetScore`'s count of the learnt ones.
+
+    The model's own training data stays whole, since it is given to see how well it was fitted.
+    """
+    if not (learnt := model.learnt.relates_to(images)).any():
+        return images, {}
+    count, testable = int(learnt.sum()), ~learnt & (true_labels(images, model.classes) >= 0)
+    about = f"{count} of these {len(images)} images, or from others of their clip, patient or lot"
+    if testable.any() and images.fingerprint != model.record.get("data", {}).get("fingerprint"):
+        log.warning(f"{images.name}: the model learnt from {about}. Only the rest are scored.")
+        return images.subset(~learnt).replace(skipped=images.skipped), {"left_out": count}
+    log.warning(
+        f"{images.name}: the model learnt from {about}, so this is its score on training data. "
+        "To test it, give other images."
+    )
+    return images, {"learnt": count}
 
 
 def _stream(images: ImageSet, classes: Sequence[str], order: str, seed: int) -> np.ndarray:

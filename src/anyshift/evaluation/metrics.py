@@ -65,8 +65,9 @@ class TargetScore:
     decision: str = ""  # the adapter's, at the end of the stream
     abstained: int = 0  # images that the rule leaves to a person; `accuracy` scores their guess
     answered_accuracy: float | None = None  # on the other images, if there are both kinds
-    learnt: int = 0  # images that the model learnt from, or that share a group with one
-    unseen_accuracy: float | None = None  # on the other images, if there are both kinds
+    # Images that the model learnt from, or that share a group with one, are not scored.
+    left_out: int = 0
+    learnt: int = 0  # such images that are scored, since the target is the model's training data
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -168,16 +169,11 @@ def score(
     predicted: np.ndarray,
     withheld: np.ndarray | None = None,
     related: np.ndarray | None = None,
-    learnt: np.ndarray | None = None,
 ) -> TargetScore:
-    """Score `predicted`, which indexes the model's `classes`.
-
-    `related` numbers the groups, and `learnt` marks the images that the model learnt from.
-    """
+    """Score `predicted`, which indexes the model's `classes`. `related` numbers the groups."""
     labels = true_labels(images, classes)
     known, right = labels >= 0, predicted == labels
     answered = right if withheld is None else right[~withheld]
-    unseen = right if learnt is None else right[~learnt]
     recall = {classes[int(label)]: v for label, v in _means(right[known], labels[known]).items()}
     by = {
         column: _means(right, x)
@@ -199,8 +195,6 @@ def score(
         worst_group_accuracy=min(groups.values()) if groups else None,
         unknown_classes=dict(unknown),
         skipped=[{"path": entry.path, "cause": entry.cause} for entry in images.skipped],
-        learnt=len(right) - len(unseen),
-        unseen_accuracy=float(unseen.mean()) if 0 < len(unseen) < len(right) else None,
         abstained=len(right) - len(answered),
         answered_accuracy=float(answered.mean()) if 0 < len(answered) < len(right) else None,
     )

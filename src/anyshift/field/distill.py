@@ -33,6 +33,7 @@ from anyshift.model.predictor import Predictor, open_predictor
 from anyshift.model.rows import UNLABELLED, Learnt, image_ids
 from anyshift.model.shares import Shares
 from anyshift.model.site import SOURCE, Site
+from anyshift.training.diagnosis import too_coarse
 from anyshift.training.distillation.students import (
     ABOUT_THE_IMAGES,
     check_speed,
@@ -124,8 +125,6 @@ def distill(
     check_speed(min_speed)
     RunFolder(out).refuse_input(run)
     teacher, options = open_model(run, site), Options(pick_device(device), overwrite)
-    if any(x.patches is not None for x in teacher.sites.values()):
-        raise UserError(f"This model has a patch head, so it cannot be distilled. {SMALL_DEFECTS}")
     predictor = open_predictor(teacher, adapt, shares, None, device)
     known = teacher.record.get("settings", {}) | teacher.decoding.model_dump()
     values = merge({k: known[k] for k in ABOUT_THE_IMAGES if k in known}, settings or {}, keywords)
@@ -190,6 +189,13 @@ def student_of(
         For some sites, the label files whose images the student must not learn.
     """
     teacher, large, samples = predictor.model, concatenate(parts), samples or {}
+    tiled = teacher.active_site.patches is not None
+    if tiled and too_coarse(large.typical_size, field.decoding):
+        (width, height), side = large.typical_size, field.decoding.size
+        raise UserError(
+            f"This model has a patch head for images of {width} x {height} px, which its student "
+            f"would read at {side} px. {SMALL_DEFECTS}"
+        )
     large_source, small_source = large.subset([]), field.subset([])
     if source is not None:
         large_source, small_source = (source.images(x.decoding.size) for x in (large, field))
@@ -208,12 +214,14 @@ def student_of(
     for name, site in teacher.sites.items():
         plain = Predictor(teacher.at_site(name), device=predictor.device)
         lessons[name] = Lesson(site.classes)
-        if name != SOURCE or name == teacher.site or source is None:
+        # The site `source` learns the source's own labels, if those can teach all that it knows.
+        if name != SOURCE or name == teacher.site or source is None or tiled:
             answers[name] = _probabilities(predictor if name == teacher.site else plain, parts)
         if name in answers and len(rows):
             labels = _true_labels(name, site, large, name == teacher.site)
             at_source = plain.predict(large_source).probabilities
             lessons[name] = Lesson(site.classes, answers[name][rows], labels[rows], at_source)
+            _require_taught_classes(name, site, lessons[name])
     student = teach(
         small_source, field.subset(rows), lessons, teacher.site, settings, folder, options
     )
@@ -237,6 +245,7 @@ def student_of(
     found_again = ("sources", "sample", "split_size", "infer_groups")
     data = {k: v for k, v in teacher.record.get("data", {}).items() if k in found_again}
     record = {**student.record, "data": student.record["data"] | data, "distilled": distilled}
+    record |= {key: teacher.record[key] for key in teacher.record.keys() & {"one_class"}}
     return replace(student, record=record)
 
 
@@ -303,6 +312,17 @@ def _true_labels(name: str, site: Site, field: ImageSet, answers: bool) -> Tenso
         )
     labels = dict(zip(known.ids.tolist(), known.labels.tolist(), strict=True))
     return torch.tensor([labels.get(key, UNLABELLED) for key in ids.tolist()])
+
+
+def _require_taught_classes(name: str, site: Site, lesson: Lesson) -> None:
+    """Refuse a student that could never find a class that people have labelled at the site."""
+    assert lesson.at_source is not None
+    seen = torch.cat([lesson.targets, lesson.at_source]).argmax(1)
+    if missing := [site.classes[x] for x in site.field.labelled.labels.unique() if x not in seen]:
+        raise UserError(
+            f"The student's site '{name}' would see no image of these classes, and never find "
+            f"them: {format_list(missing)}. Add such images to IMAGES, as the ones you labelled."
+        )
 
 
 def _proven_again(

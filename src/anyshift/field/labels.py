@@ -13,6 +13,7 @@ from scipy.stats import hypergeom
 
 from anyshift.core.errors import UserError, suggest
 from anyshift.data import ImageSet, concatenate, match_classes
+from anyshift.data.class_map import rename_classes
 from anyshift.data.names import format_list
 from anyshift.evaluation.metrics import BLANK, label_weight, share_interval, true_labels
 from anyshift.field.samples import (
@@ -27,6 +28,7 @@ from anyshift.field.samples import (
 from anyshift.field.sheet import CHOSEN, COLLECTED, GIVEN, RANDOM, SAMPLING, SKIPPED
 from anyshift.model.model import Model
 from anyshift.model.rows import Learnt, image_ids
+from anyshift.model.tiled import as_anomalies
 
 log = logging.getLogger(__name__)
 
@@ -97,6 +99,8 @@ def read_labels(
     sheets = [read_sheet(source, model, names, field, strict) for source in sources]
     for sheet in sheets:
         require_labels(sheet)
+    anomalies = as_anomalies([name for sheet in sheets for name in sheet.classes], model)
+    sheets = [rename_classes(x, {k: anomalies.get(k, k) for k in x.classes}) for x in sheets]
     return match_labels(sheets, field, model.classes, learnt)
 
 

@@ -11,7 +11,6 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
@@ -39,7 +38,7 @@ from anyshift.training.source import Split, TrainingData
 
 log = logging.getLogger(__name__)
 
-USUAL: dict[str, Any] = {"size": 224, "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
+INPUT = ("size", "mean", "std")
 NEAR_CHANCE = 1.25  # times the accuracy of guessing
 # The largest difference in a probability. The second is for half precision and for a GPU.
 EXACT, ROUNDED = 0.001, 0.05
@@ -62,7 +61,8 @@ def wrap(
 
     The module is copied, and is not changed. It is refused unless the model gives the module's own
     probabilities for trial pictures, both before and after saving. Whatever is left unsaid comes
-    from a timm or `transformers` model's own configuration.
+    from a timm or `transformers` model's own configuration, and a torchvision model has ImageNet's
+    input. Any other module needs `classes`, `size`, `mean` and `std`.
 
     Parameters
     ----------
@@ -77,8 +77,7 @@ def wrap(
     mean
         What is subtracted from pixels in [0, 1]: one number, or one for each channel.
     std
-        What they are then divided by. If neither you nor the module gives the size, the mean or
-        this, a warning says that ImageNet's is used.
+        What they are then divided by.
     interpolation
         The filter that resizes a picture. If neither you nor the module names one, it is bilinear.
     output
@@ -163,9 +162,16 @@ def _open(module: Any, size: Any) -> nn.Module:
 
 
 def _checked_model(module: nn.Module, given: dict[str, Any], output: str | None) -> Model:
-    stated = configuration(module, read_files=not USUAL.keys() <= given.keys())
+    stated = configuration(module, read_files=not given.keys() >= set(INPUT))
     names = _class_names(given.get("classes"), stated.get("classes"))
-    values = USUAL | stated | given
+    values = stated | given
+    if unknown := [f"`{key}`" for key in INPUT if key not in values]:
+        raise UserError(
+            f"{type(module).__name__} does not say what input it was trained on, and a guess could "
+            f"change its answers. Give {', '.join(unknown)}. ImageNet's are size=224, "
+            "mean=(0.485, 0.456, 0.406) and std=(0.229, 0.224, 0.225), and pixels that were only "
+            "scaled to [0, 1] have mean=0 and std=1."
+        )
     spec, decoding = _input(type(module).__name__, values)
     parts = take_apart(module, spec, len(names), output)
     spec = parts.backbone.spec
@@ -174,8 +180,6 @@ def _checked_model(module: nn.Module, given: dict[str, Any], output: str | None)
             f"{spec.name} takes grey images, so give the one `mean` and the one `std` that it was "
             "trained with. For pixels that were only scaled to [0, 1], they are 0 and 1."
         )
-    if guessed := [f"{key}={x}" for key, x in USUAL.items() if key not in stated | given]:
-        log.warning(f"Assuming {', '.join(guessed)}. If it was trained otherwise, tell wrap so.")
     info = {"wrapped": {"library": spec.library, "name": spec.name}}
     model = new_model(_classifier(parts, len(names)), names, decoding, record=info)
     _compare(model, module, parts.probabilities)

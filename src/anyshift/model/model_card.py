@@ -42,17 +42,17 @@ _LIMITS = """
 - The model answers with one of its classes, whatever an image shows. A high `novelty` marks an
   image that is unlike those that it remembers.
 - It has not been checked for fairness, or for any use where a mistake does harm.
-- These files hold no pictures. They do hold the features of some, and `model.json` names the
-  folders that they came from.
+- These files hold no pictures. They do hold the features of some.
 """
 
 
 def model_card(model: "Model") -> str:
     """Return the card's text, with each figure under the site whose head it was measured on."""
     specs = {x.spec.name: x.spec for x in model.network.modules() if isinstance(x, Backbone)}
+    encoders = " and ".join(_plain(spec.title) for spec in specs.values())
     parts = [
         _HEADER.format("".join(f"{line}\n" for line in _lineage(specs, model.record))),
-        f"It reads images at {model.decoding.size} px with {' and '.join(map(_plain, specs))}. "
+        f"It reads images at {model.decoding.size} px with {encoders}. "
         + f"It also reads them as tiles of {model.decoding.tile} px. " * bool(model.decoding.tile)
         + "Open it with `anyshift.load`, from this folder or as `hf://OWNER/NAME`.\n",
         " ".join(_training(model.record)) + "\n",
@@ -159,7 +159,7 @@ def _scores(scores: Mapping[str, float]) -> str:
 
 def _licences(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Iterator[str]:
     weights = info.get("settings", {}).get("weights")
-    for name, spec in specs.items():
+    for spec in specs.values():
         if weights == SCRATCH and spec.library != "custom":
             terms = "It was trained from scratch, so no pretrained weights' licence applies."
         elif weights != PRETRAINED or spec.library == "custom":
@@ -168,7 +168,8 @@ def _licences(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Ite
             terms = f"Its publisher gives the pretrained weights' licence as {_plain(licence)}."
         else:
             terms = "The licence of its pretrained weights is on their publisher's page."
-        yield f"{_plain(name)}{f', at commit {spec.commit}' if spec.commit else ''}: {terms}"
+        commit = f", at commit {spec.commit}" if spec.commit else ""
+        yield f"{_plain(spec.title)}{commit}: {terms}"
 
 
 def _lineage(specs: Mapping[str, BackboneSpec], info: Mapping[str, Any]) -> Iterator[str]:

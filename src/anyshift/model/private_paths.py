@@ -1,7 +1,7 @@
-"""Storing where a model's data lies without naming the folders, since models get published.
+"""Storing where a model's data and weights came from, without naming the folders.
 
-Each name in a path is stored as a hash. A machine that has the path finds it again by hashing the
-names in each folder, from the root down.
+Models get published, so each name in a path is stored as a hash. A machine that has the path finds
+it again by hashing the names in each folder, from the root down.
 """
 
 import hashlib
@@ -10,12 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-_KEYS = ("sources", "files")  # of the training images, and of a calibration's labels
+# The training images, a calibration's labels, and the folders and files of pretrained networks.
+_KEYS = ("sources", "files", "weights", "backbone", "options", "encoders", "teacher")
 _HASHED = "sha256-"
 
 
 def hide_paths(record: Any) -> Any:
-    """Return JSON content with its data's absolute paths hashed."""
+    """Return JSON content with such absolute paths hashed."""
     return _convert(record, _hide)
 
 

@@ -95,14 +95,18 @@ def read_bags(reader: TileReader, images: ImageSet) -> tuple[list[Bag], Tensor]:
 
 
 def with_model_classes(images: ImageSet, model: "Model", names: Mapping[str, str]) -> ImageSet:
-    """Rename the classes for scoring. To a model of good parts alone, every other is an anomaly."""
+    """Rename the classes for scoring."""
     images = rename_classes(images, names)
-    matched = match_classes(images.classes, model.classes)
+    return rename_classes(images, as_anomalies(images.classes, model))
+
+
+def as_anomalies(classes: Sequence[str], model: "Model") -> dict[str, str]:
+    """Return new names for the classes that, to a model of good parts alone, are anomalies."""
+    matched = match_classes(classes, model.classes)
     # Without a good part among them, a name may just as well be another word for those.
     if model.classes[1:] != (placeholder(model),) or not (matched == 0).any():
-        return images
-    unknown = [name for name, label in zip(images.classes, matched, strict=True) if label < 0]
-    return rename_classes(images, dict.fromkeys(unknown, model.classes[1]))
+        return {}
+    return {x: model.classes[1] for x, label in zip(classes, matched, strict=True) if label < 0}
 
 
 def placeholder(model: "Model") -> str | None:

@@ -22,14 +22,19 @@ def diverged(what: str, step: int, settings: TrainSettings) -> str:
     return f"Training diverged by step {step}: {what} is not finite. {advice}."
 
 
+def like_guessing(balanced_accuracy: float, classes: int, images: int) -> bool:
+    """Return whether a score is within two standard errors of chance, and far from perfect."""
+    chance = 1 / classes
+    margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 3)
+    return classes > 1 and balanced_accuracy <= chance + margin
+
+
 def at_chance(
     scores: Mapping[str, float], validation: ImageSet, steps: int, settings: TrainSettings
 ) -> str | None:
-    """A warning if the balanced accuracy is within two standard errors of guessing."""
-    classes, images = len(np.unique(validation.labels)), len(validation)
-    chance = 1 / classes
-    margin = min(2 * math.sqrt(chance * (1 - chance) / images), (1 - chance) / 3)
-    if classes < 2 or scores["balanced_accuracy"] > chance + margin:
+    """Return a warning with the likely cause, if the model does no better than guessing."""
+    classes = len(np.unique(validation.labels))
+    if not like_guessing(scores["balanced_accuracy"], classes, len(validation)):
         return None
     if coarse := too_coarse(validation.typical_size, validation.decoding):
         cause = f"{coarse[:-1]}, and leave out --method and its settings"
@@ -45,8 +50,8 @@ def at_chance(
         cause = f"Check that the labels fit the images, then try another --lr than {settings.lr:g}"
     return (
         f"The model is at chance: {scores['balanced_accuracy']:.0%} balanced accuracy on source "
-        f"validation, where guessing gives {chance:.0%}. {cause}. If colour or orientation tells "
-        "the classes apart, add --keep-colour or --keep-orientation."
+        f"validation, where guessing gives {1 / classes:.0%}. {cause}. If colour or orientation "
+        "tells the classes apart, add --keep-colour or --keep-orientation."
     )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
@@ -39,6 +40,11 @@ class BackboneSpec(Settings):
     wide: bool = Field(False, exclude_if=lambda wide: not wide)  # see wide.py
     # The commit of the Hub repository that the pretrained weights came from.
     commit: str | None = Field(None, exclude_if=lambda commit: commit is None)
+
+    @property
+    def title(self) -> str:
+        """The name for text that may be published, which leaves out a local folder's parents."""
+        return Path(self.name).name if Path(self.name).is_absolute() else self.name
 
 
 class Stage(nn.Sequential):

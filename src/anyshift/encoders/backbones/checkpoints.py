@@ -9,7 +9,12 @@ from typing import Any
 import numpy as np
 import timm
 from PIL.Image import Resampling
-from timm.data import ImageNetInfo, infer_imagenet_subset
+from timm.data import (
+    IMAGENET_DEFAULT_MEAN,
+    IMAGENET_DEFAULT_STD,
+    ImageNetInfo,
+    infer_imagenet_subset,
+)
 from torch import Tensor, nn
 
 from anyshift.core.errors import UserError
@@ -46,8 +51,10 @@ def open_checkpoint(name: str, size: tuple[int, int] | None) -> nn.Module:
 
 
 def configuration(module: Any, read_files: bool) -> dict[str, Any]:
-    """Return what a timm or `transformers` model says of its classes and its input."""
+    """Return what a model's library says of its classes and its input."""
     found: dict[str, Any] = {}
+    if type(module).__module__.startswith("torchvision."):  # which documents one input for all
+        found = {"size": 224, "mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD}
     if hasattr(getattr(module, "config", None), "id2label"):
         found = _of_transformers(module.config, read_files and not hasattr(module, "timm_model"))
     network = getattr(module, "timm_model", module)  # transformers may hold one of timm's models
@@ -81,7 +88,7 @@ def _of_transformers(config: Any, read_files: bool) -> dict[str, Any]:
     labels = [config.id2label[key] for key in sorted(config.id2label)]
     found = {"size": getattr(config, "image_size", None), "classes": labels}
     if read_files and config.name_or_path:
-        with suppress(UserError):  # its files are gone, so a warning will name what is assumed
+        with suppress(UserError):  # its files are gone, so the user will be asked
             found |= _of_processor(config.name_or_path, getattr(config, "num_channels", 3))
     return found
 

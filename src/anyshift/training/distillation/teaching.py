@@ -294,5 +294,5 @@ def _warn_of_missing_classes(site: str, classes: Sequence[str], labels: Tensor) 
     if missing := [name for label, name in enumerate(classes) if label not in labels]:
         log.warning(
             f"The student's site '{site}' sees no image of these classes, and will not find them: "
-            f"{format_list(missing)}. Give some, such as the ones that you labelled."
+            f"{format_list(missing)}. If they occur there, add images of them."
         )

@@ -27,7 +27,13 @@ from anyshift.field.sites import site_to_write
 from anyshift.field.update import updated_model
 from anyshift.model.predictor import Predictor
 from anyshift.model.site import SOURCE
-from anyshift.training.distillation.students import FINE_TUNING, LARGE, SMALL, student_settings
+from anyshift.training.distillation.students import (
+    FINE_TUNING,
+    LARGE,
+    SMALL,
+    source_fine_tuning,
+    student_settings,
+)
 from anyshift.training.distillation.teaching import Lesson, teach
 from anyshift.training.run_folder import METRICS, RunFolder
 from anyshift.training.train import Options
@@ -104,6 +110,11 @@ def without_field(name: str, root: Path, limit: int | None = None, **values: Any
     )
 
 
+def fine_tuned(name: str, root: Path) -> Row:
+    count = len(source_and_targets(name, root, 224)[0])
+    return without_field(name, root, **source_fine_tuning(count))
+
+
 def rows(root: Path, runs: Path) -> Iterator[tuple[str, Callable[[], Row]]]:
     """Yield each row's name, which starts with its part, and what measures it."""
     names = [*(pair.dataset for pair in PAIRS), "pacs"]
@@ -111,6 +122,7 @@ def rows(root: Path, runs: Path) -> Iterator[tuple[str, Callable[[], Row]]]:
         yield f"student {pair.dataset} 0", partial(student, pair, root, runs, 0)
     for name in names:
         yield f"source {name}", partial(without_field, name, root)
+        yield f"tuned {name}", partial(fine_tuned, name, root)
     for pair in PAIRS:
         yield f"plain {pair.dataset}", partial(plain, pair, root, runs)
     for name, values in OTHER_STUDENTS.items():

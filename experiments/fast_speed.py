@@ -31,7 +31,7 @@ from anyshift.exporting.graph import Runtime
 from anyshift.studies.provenance import provenance
 from anyshift.training.distillation.students import pretrained_student, student_settings
 
-ROUNDS, FILES, CLIENTS = 3, 192, 16
+ROUNDS, FILES, CLIENTS = 3, 480, 16
 TEACHER_BATCH, BATCH = 4, 16
 
 Rival = tuple[int, Callable[[], Any]]  # how many images, and what classifies them

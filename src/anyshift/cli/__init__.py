@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -102,6 +103,9 @@ def _terminating_cleanly() -> Iterator[None]:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Exit with 0, with 2 for a user's mistake, and with 1 when valid work fails."""
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        # torch then asks Linux for huge pages, which saves a sixth of a CPU's training step.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     try:
         with show_messages(), _terminating_cleanly():
             app(args=argv, prog_name="anyshift")

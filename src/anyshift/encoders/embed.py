@@ -19,6 +19,7 @@ from anyshift.encoders.frozen import FrozenEncoder
 from anyshift.encoders.sharing import sharing_weights
 
 BATCH_SIZE = 32
+CPU_PIXELS = 16 * 224**2  # in one pass; the maps of more are slow to allocate
 
 Transform = Callable[[Tensor], Tensor]  # of images in [0, 1]
 
@@ -75,7 +76,10 @@ class Embedder:
         """Return the features of uint8 `(images, size, size, 3)`, which are never cached."""
         if self.encoders:
             return self.classifier.join([x.encode(pixels) for x in self.encoders])
-        return self._forward(pixels)
+        if not self.classifier.backbone.mean.is_cpu:
+            return self._forward(pixels)
+        parts = np.array_split(pixels, min(math.ceil(pixels.size / 3 / CPU_PIXELS), len(pixels)))
+        return torch.cat([self._forward(part) for part in parts])
 
     def _forward(self, pixels: np.ndarray, transform: Transform | None = None) -> Tensor:
         backbone = self.classifier.backbone

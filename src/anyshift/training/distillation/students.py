@@ -1,6 +1,7 @@
 """Which network a student is: its settings, and the choice of its backbone and size by speed."""
 
 import logging
+import math
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -34,6 +35,7 @@ FINE_TUNING: dict[str, Any] = {
     "select": "last",
 }
 FINE_TUNING |= {"optimizer": "adamw", "lr": 5e-4, "warmup": 0.1, "rescale": False}
+SOURCE_METHOD, SOURCE_VIEWS = "efdmix", 2400  # for a student without field images
 ABOUT_THE_IMAGES = ("keep_colour", "keep_orientation", *DECODING)
 _WITHOUT_FINE_TUNING = {"backbone", "weights", "size", "seed", "limit", *ABOUT_THE_IMAGES}
 
@@ -44,6 +46,12 @@ def student_settings(values: Mapping[str, Any]) -> TrainSettings:
     method = values.get("method", "erm" if trains else FROZEN)
     usual = {"backbone": SMALL, "method": method} | ({} if method == FROZEN else FINE_TUNING)
     return parse_settings(merge(usual, values, {"validation": 0}))
+
+
+def source_fine_tuning(images: int) -> dict[str, Any]:
+    """Return how a student is fine-tuned on so many source images, if it has no field."""
+    epochs = min(math.ceil(SOURCE_VIEWS / images), FINE_TUNING["epochs"])
+    return {"method": SOURCE_METHOD, "epochs": epochs}
 
 
 def check_speed(speed: Any) -> None:

@@ -103,6 +103,17 @@ def test_the_student_keeps_the_sites_and_can_be_updated(stripes_run, field, tmp_
     assert "model-labelled" in (tmp_path / "student" / "README.md").read_text()
 
 
+def test_a_student_that_could_never_find_a_labelled_class_is_refused(stripes_run, field, tmp_path):
+    odd = stripes(6, seed=9).pixels(slice(None)) // np.array([1, 9, 9], np.uint8)
+    scrap = write_folders(load_images((odd, ["rust"] * 6), stripes(1).decoding), tmp_path / "scrap")
+    labels = label_file(tmp_path / "a.csv", files_of(field)[:60])
+    teacher = anyshift.update(stripes_run, field, labels=[labels, scrap], out=tmp_path / "a")
+    with pytest.raises(UserError, match="never find them: rust"):
+        anyshift.distill(teacher, field, out=tmp_path / "b")
+    student = anyshift.distill(teacher, field, scrap, out=tmp_path / "b")
+    assert {x.label for x in student.predict(scrap)} == {"rust"}
+
+
 def test_a_true_label_corrects_the_teacher_with_its_usual_confidence():
     probabilities = torch.tensor([[0.875, 0.125], [0.625, 0.375], [0.25, 0.75]])
     lesson = teaching.Lesson(("a", "b"), probabilities, torch.tensor([1, 0, -1]))
@@ -194,9 +205,17 @@ def test_min_speed_takes_the_best_model_that_is_fast_enough(
     for speed, choice in expected.items():
         model = anyshift.train(tints(), tmp_path / str(speed), min_speed=speed)
         assert (model.network.backbone.spec.name, model.decoding.size) == choice
+        assert model.info["settings"]["method"] == ("efdmix" if speed == 120 else "probe")
         assert anyshift.evaluate(model, tints(30, seed=1)).accuracy == 1
     with pytest.raises(UserError, match="the fastest does about 400"):
         anyshift.train(tints(), tmp_path / "never", min_speed=1000)
+
+
+def test_a_student_is_not_fine_tuned_past_its_budget_or_on_one_group(tmp_path, slow_machine):
+    one_group = (images := tints()).replace(columns={"group": np.full(len(images), "clip")})
+    for name, data, limit in (("budget", images, "5s"), ("group", one_group, None)):
+        model = anyshift.train(data, tmp_path / name, min_speed=120, budget=limit)
+        assert model.info["settings"]["method"] == "probe"
 
 
 def test_min_speed_distils_on_a_field_and_takes_a_method(tmp_path, slow_machine):

@@ -1,6 +1,7 @@
 """`--min-speed`: a student in place of the default model, where that would be too slow."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,21 +10,32 @@ from anyshift.auto import budget
 from anyshift.auto.request import Request
 from anyshift.data import ImageSet, load_images
 from anyshift.data.sampling import balanced_sample
+from anyshift.data.splitting import fold_numbers
 from anyshift.encoders.backbones.base import Backbone
 from anyshift.field.distill import SMALL_DEFECTS, student_of
+from anyshift.heads.fitting import FOLDS
 from anyshift.model.model import Model
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import MOST_SOURCE_ROWS
 from anyshift.model.site import SOURCE
 from anyshift.training.diagnosis import too_coarse
-from anyshift.training.distillation.students import HEADROOM, choose_student
+from anyshift.training.distillation import students
+from anyshift.training.distillation.students import (
+    HEADROOM,
+    choose_student,
+    pretrained_student,
+    source_fine_tuning,
+    student_settings,
+)
 from anyshift.training.distillation.teaching import Lesson, teach
+from anyshift.training.settings import TrainSettings
 from anyshift.training.source import TrainingData
 from anyshift.training.train import Options
 
 log = logging.getLogger(__name__)
 
 NEEDS_TILES = f"These images need a patch head, so leave out --min-speed. {SMALL_DEFECTS}"
+PASSES = 8  # fine-tuning on an image takes about as long as classifying so many
 
 
 def needs_student(request: Request, encoders: Sequence[Backbone]) -> bool:
@@ -62,8 +74,25 @@ def fast_model(
         )
         if too_coarse(images.typical_size, images.decoding):
             log.warning(f"If the defects are small, leave out --min-speed. {SMALL_DEFECTS}")
+        settings = _for_the_source(request, settings, images)
         lessons = {SOURCE: Lesson(images.classes)}
         model = teach(images, images.subset([]), lessons, SOURCE, settings, folder, options)
     data = model.record["data"] | {"sources": source.paths, "sample": source.sample}
     about = {"reasons": request.reasons, "seconds": (seconds := round(request.spent, 1))}
     return replace(model, record={**model.record, "data": data, "seconds": seconds, "auto": about})
+
+
+def _for_the_source(request: Request, settings: TrainSettings, images: ImageSet) -> TrainSettings:
+    """Add the fine-tuning that helps a small student without a field, where that can be done."""
+    if "method" in request.student or settings.backbone == students.LARGE:
+        return settings
+    if not fold_numbers(images, FOLDS).any():  # the one group is needed to calibrate the head
+        return settings
+    chosen = {"backbone": settings.backbone, "size": settings.size}
+    tuned = student_settings(request.student | chosen | source_fine_tuning(len(images)))
+    if math.isfinite(request.seconds):
+        rate = students.images_a_second(pretrained_student(settings), request.device)
+        if PASSES * (tuned.epochs or 0) * len(images) / rate > request.seconds - request.spent:
+            request.say("To keep the budget, the student is not fine-tuned.")
+            return settings
+    return tuned

@@ -81,7 +81,8 @@ def measure(root: Path, runs: Path, done: set[str]) -> Iterator[Row]:
         if (name := f"{kind}-{dataset}-{source}") in done:
             continue
         if not (runs / name / "model.json").exists():
-            settings = {} if kind == "default" else RESNET
+            whole_frames = {"tile": 0} if dataset == "roads" else {}
+            settings = whole_frames if kind == "default" else RESNET
             anyshift.train(root / dataset / source, runs / name, settings=settings)
         model = anyshift.load(runs / name)
         images = load_images(root / dataset / target, model.decoding)

@@ -31,6 +31,8 @@ class Direction(NamedTuple):
         out, settings = runs / f"{kind}-{self.name}", dict[str, Any]()
         if (out / "model.json").exists():
             return anyshift.load(out)
+        if (kind, self.dataset) == ("default", "roads"):  # defects.py measures its tiles
+            settings = {"tile": 0}
         if kind == "resnet":  # smaller outside the seven pairs, to save time
             size = 112 if self in PAIRS or self.source == "bccd" else 64
             settings = {"method": "erm", "size": size, "epochs": 10, "batch_size": 32}

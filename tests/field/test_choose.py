@@ -61,3 +61,11 @@ def test_a_field_larger_than_the_pool_is_used_whole_and_once(count, monkeypatch)
     rows = chosen(count, *clusters([100, 100]), accept=lambda row: row % 2)
     assert len(set(rows)) == len(rows) == min(count, 100)
     assert all(row % 2 for row in rows)
+
+
+def test_a_model_of_good_parts_has_what_it_flags_labelled_first():
+    features = np.random.default_rng(0).standard_normal((300, 20), np.float32)
+    space = FieldSpace(features, Head(torch.eye(2, 20) * torch.tensor([[0], [1]]), torch.zeros(2)))
+    nothing = Examples(features[:0], np.zeros(0, np.int64))
+    chosen = Chooser(space, 0, True).choose(20, nothing, nothing.labels, 2, np.ones(300, bool))
+    assert chosen[:12] == (-features[:, 1]).argsort()[:12].tolist() and len(set(chosen)) == 20

@@ -29,9 +29,13 @@ TWIN_COSINE = 0.98  # an image this near to one that is listed comes last
 
 
 class Chooser:
-    """Chooses among the images of a field."""
+    """Chooses among the images of a field.
 
-    def __init__(self, space: FieldSpace, seed: int) -> None:
+    With `anomalies`, the head's second class is known to be rare before any answer shows it.
+    """
+
+    def __init__(self, space: FieldSpace, seed: int, anomalies: bool = False) -> None:
+        self.anomalies = anomalies
         self.space, self.units = space, unit(space.scaled(space.features))
         self.order = random_order(len(self.units), seed, "choose")
 
@@ -49,7 +53,7 @@ class Chooser:
         `listed` holds the images that were asked for already, with the label -1 for those that have
         no answer. `field_rows` gives their rows in the field, or -1.
         """
-        free, chosen, answered = free.copy(), list[int](), listed.labels >= 0
+        free, answered = free.copy(), listed.labels >= 0
         nearness, weights = self._nearness(listed.features), np.ones(len(free), np.float32)
         if answered.sum() >= FEWEST_LABELS:
             labelled = Examples(listed.features[answered], listed.labels[answered])
@@ -57,8 +61,11 @@ class Chooser:
             logits = head(torch.from_numpy(self.space.features)).numpy()
             weights = self._weights(logits, labelled.features)
             likelihoods = log_softmax(logits, 1)[:, rare_classes(labelled.labels, classes)]
-            wanted = math.ceil(HUNTING_SHARE * count)
-            chosen = self._hunt(wanted, likelihoods, listed.features, free, accept)
+        else:
+            sought = self.space.old_slopes[[1] if self.anomalies else []]
+            likelihoods = self.space.features @ sought.T
+        wanted = math.ceil(HUNTING_SHARE * count)
+        if chosen := self._hunt(wanted, likelihoods, listed.features, free, accept):
             free[chosen] = False
             nearness = np.maximum(nearness, self._nearness(self.space.features[chosen]))
         while len(chosen) < count and free.any():
@@ -90,7 +97,7 @@ class Chooser:
         while likelihoods.size and len(chosen) < count and untried.any():
             untried[best := int(np.where(untried, next(columns), -np.inf).argmax())] = False
             row = self.space.scaled(self.space.features[best])
-            distance = (squares[:end] - 2 * (taken[:end] @ row)).min() + row @ row
+            distance = (squares[:end] - 2 * (taken[:end] @ row)).min(initial=np.inf) + row @ row
             if distance >= 2 * (1 - TWIN_COSINE) and accept(best):
                 chosen.append(best)
                 taken[end], squares[end], end = row, row @ row, end + 1

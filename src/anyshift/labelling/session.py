@@ -32,6 +32,7 @@ from anyshift.labelling.pictures import Size, read_picture
 from anyshift.model.model import Model, read_inputs
 from anyshift.model.predictor import Predictor
 from anyshift.model.rows import Learnt, image_ids
+from anyshift.model.tiled import knows_no_defect
 
 LONGEST_NAME = 100  # characters, of a new class
 
@@ -227,7 +228,8 @@ class Session:
 
     @cached_property
     def _chooser(self) -> Chooser:
-        return Chooser(field_space(self.model.active_site, self._features), self.seed)
+        space = field_space(self.model.active_site, self._features)
+        return Chooser(space, self.seed, knows_no_defect(self.model))
 
     def _vector(self, item: Item) -> np.ndarray:
         if item.images is self.field:

@@ -104,9 +104,14 @@ def as_anomalies(classes: Sequence[str], model: "Model") -> dict[str, str]:
     """Return new names for the classes that, to a model of good parts alone, are anomalies."""
     matched = match_classes(classes, model.classes)
     # Without a good part among them, a name may just as well be another word for those.
-    if model.classes[1:] != (placeholder(model),) or not (matched == 0).any():
+    if not (knows_no_defect(model) and (matched == 0).any()):
         return {}
     return {x: model.classes[1] for x, label in zip(classes, matched, strict=True) if label < 0}
+
+
+def knows_no_defect(model: "Model") -> bool:
+    """Return whether the site that answers has learnt from good parts alone."""
+    return model.classes[1:] == (placeholder(model),)
 
 
 def placeholder(model: "Model") -> str | None:

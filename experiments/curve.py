@@ -1,7 +1,7 @@
 """How do PACS's targets fare as training goes on? `python experiments/curve.py DATA_ROOT RUN`.
 
 Start this beside a study, with the folder of a run that it is training. It keeps the network of
-every tenth epoch, and scores them all once the run has finished. The curve selects nothing. It
+every fifth epoch, and scores them all once the run has finished. The curve selects nothing. It
 shows how much a choice of the epoch on the targets would have added.
 """
 
@@ -13,13 +13,13 @@ from pathlib import Path
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-EVERY = 10  # epochs
+EVERY = 5  # epochs
 IMAGES = 500  # of each target
 NETWORK = "learner/method.network."
 
 
 def keep_networks(run: Path, kept: Path) -> None:
-    """Until the run has finished, copy the first whole epoch that is seen of each ten."""
+    """Until the run has finished, copy the first whole epoch that is seen of each five."""
     kept.mkdir(exist_ok=True)
     while not (run / "model.json").exists():
         time.sleep(2)
@@ -28,8 +28,8 @@ def keep_networks(run: Path, kept: Path) -> None:
         except FileNotFoundError:
             continue
         state = json.loads(checkpoint.metadata()["state"])
-        tens = {0} | {int(file.stem) // EVERY for file in kept.iterdir()}
-        if state["position"] == 0 and state["epoch"] // EVERY not in tens:
+        seen = {0} | {int(file.stem) // EVERY for file in kept.iterdir()}
+        if state["position"] == 0 and state["epoch"] // EVERY not in seen:
             names = [name for name in checkpoint.keys() if name.startswith(NETWORK)]  # noqa: SIM118
             tensors = {name.removeprefix(NETWORK): checkpoint.get_tensor(name) for name in names}
             save_file(tensors, kept / f"{state['epoch']}.safetensors")
@@ -60,7 +60,7 @@ def score_networks(root: Path, run: Path, kept: Path) -> None:
         network.load_state_dict(load_file(file))
         epochs[int(file.stem)] = scores(int(file.stem))
     settings = model.info["settings"]
-    name = f"{settings['method']} {settings['seed']}"
+    name = f"{settings['method']} {settings['size']} {settings['seed']}"
     store("curve", name, {"chosen": chosen, "epochs": dict(sorted(epochs.items()))}, kept.parent)
 
 

@@ -212,7 +212,8 @@ class Session:
                 self._copies.add(images, row)
             return new
 
-        features = np.array([z for z, _ in known.values()], np.float32)
+        width = self._features.shape[1]
+        features = np.array([z for z, _ in known.values()], np.float32).reshape(-1, width)
         labels = np.array([label for _, label in known.values()], np.int64)
         asked, free = Examples(features, labels), ~taken.includes(images)
         places = rows_in_field(known, images)

@@ -8,7 +8,7 @@ import argparse
 import re
 import sys
 
-from tables import ROOT, TABLES, checks, claims, default, defects, fast, field, speed, studies  # noqa: F401
+from tables import ROOT, TABLES, checks, claims, default, defects, headline, speed  # noqa: F401
 from tables.plots import stale_plots
 
 from anyshift.core.files import write_text

@@ -14,12 +14,14 @@ import uvicorn
 
 import anyshift
 from anyshift.cli import app
+from scripts import plates
 from tests.frames import write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
 from tests.sites import fill, truth
 from tests.tiny import write_folders
 
 DOCS = Path(__file__).parents[1] / "docs"
+GUIDE = DOCS / "line.md"
 # These have tests of their own, or need a network, a cluster or the papers' data.
 ELSEWHERE = {"defects.md", "extending.md", "deployment.md", "sharing.md"}
 ONLY_PARSED = re.compile(r"^(study|fetch|demo) |hf://|--recipe|--mlflow|--corrupt all|report comp")
@@ -79,8 +81,8 @@ def folder(files, tmp_path, monkeypatch, small_world):  # noqa: F811
     monkeypatch.setattr("anyshift.auto.budget.seconds_each", lambda *_: 0.001)
 
 
-@pages(commands)
-def test_a_pages_commands_run_in_order(page, folder, command):
+def follow(page, command, answer):
+    """Run a page's commands, and fill in each label file with `answer`."""
     for words in commands(page):
         if ONLY_PARSED.search(" ".join(words)):
             typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
@@ -91,7 +93,30 @@ def test_a_pages_commands_run_in_order(page, folder, command):
         code, _, said = command(*words, *extra.get(words[0], []), *["--overwrite"] * again)
         assert code == 0, (words, said)
         if words[0] == "label":  # the page has its own tests
-            fill(words[words.index("--labels") + 1])
+            answer(Path(words[words.index("--labels") + 1]))
+
+
+@pages(lambda page: page != GUIDE and commands(page))
+def test_a_pages_commands_run_in_order(page, folder, command):
+    follow(page, command, fill)
+
+
+def test_the_guide_ends_with_a_student_that_has_a_guarantee_at_each_plant(
+    folder, command, monkeypatch
+):
+    fewer = {
+        name: (plant, good // 3, scratched // 2, is_sorted)
+        for name, (plant, good, scratched, is_sorted) in plates.FOLDERS.items()
+    }
+    monkeypatch.setattr(plates, "FOLDERS", fewer)
+    monkeypatch.setattr(plates, "SIDE", 56)
+    plates.write_images(Path("plates"))
+    monkeypatch.chdir("plates")
+    follow(GUIDE, command, plates.write_labels)
+    model = anyshift.load("proven")
+    assert "distilled" in model.info
+    for site in ("plant-a", "plant-b"):
+        assert model.sites[site].classes == ("good", "scratch") and model.sites[site].rule
 
 
 @pages(lambda page: page.name not in ELSEWHERE and blocks(page, "python"))

@@ -9,8 +9,7 @@ from anyshift.studies.published import read_published
 from anyshift.studies.statistics import Gain, paired_gain
 from anyshift.studies.tables import format_gain
 from tables import shown, table
-from tables.field import PAIRS, folder, labelled
-from tables.studies import lines_of, mean
+from tables.studies import lines_of
 
 NOISE = 0.02  # a difference from one seed that is smaller than this has no direction
 SCALES = {
@@ -161,32 +160,3 @@ def claims() -> str:
         if ours
     ]
     return table(["Claim", "Our scale", "Seeds", "Verdict", "Published", "Ours"], rows, text=4)
-
-
-@shown
-def headline() -> str:
-    def pair(label: str, names: list[str]) -> list[str]:
-        figures = [
-            [folder("default", x, "none"), folder("default", x, "auto"), labelled(x, "50 chosen")]
-            for x in names
-        ]
-        means = np.mean(figures, axis=0)
-        return [label, "the default", *(f"{value:.1f}" for value in means), ""]
-
-    rows = [pair(label, [name]) for name, (_, label) in PAIRS.items()]
-    rows.append(pair("**Mean of the seven**", list(PAIRS)))
-    lines = lines_of("side-by-side")
-    methods = {
-        "ERM": "iai-pacs",
-        "IAI": "iai-pacs",
-        "ERM/ttbn": "l2gp-pacs",
-        "L2GP/ttbn": "l2gp-pacs",
-    }
-    for name, paper in methods.items():
-        model = f"ResNet-18, {name.replace('/ttbn', ' with TTBN')}"
-        ours = mean(lines[_key(name)]).split()[0]
-        rows.append(
-            ["PACS, photos to other styles", model, ours, "", "", f"{published(paper, name):.1f}"]
-        )
-    header = ["Shift", "Model", "As trained", "Stated shares", "50 labels", "Published"]
-    return table(header, rows, text=2)

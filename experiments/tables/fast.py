@@ -63,6 +63,21 @@ def fast_methods() -> str:
 
 
 @shown
+def fast_without_field() -> str:
+    sets, rows = [*PAIRS, "pacs"], []
+    for part, label in {"source": "None", "tuned": "EFDMix"}.items():
+        runs = [f"{part} {name}" for name in sets]
+        gains = [
+            stored("fast")[run]["accuracy"] - stored("fast")[f"source {name}"]["accuracy"]
+            for run, name in zip(runs, sets, strict=True)
+        ]
+        figures = mean(runs[:-1]), mean(runs[-1:]), min(gains), max(gains)
+        rows.append([label, *map(cell, figures), cell(mean(runs, "seconds"), 0)])
+    header = ["Fine-tuning", "Seven pairs", "PACS", "Least gain", "Greatest gain", "Seconds"]
+    return table(header, rows)
+
+
+@shown
 def fast_speeds() -> str:
     rates = (found := stored("fast_speed"))["rates"]
     lines = {

@@ -61,7 +61,7 @@ def default_pairs() -> str:
         {
             "The default": lambda name: folder("default", name, "none"),
             "With stated shares": lambda name: folder("default", name, "auto"),
-            "With `--min-speed 50`": lambda name: stored("fast")[f"source {name}"]["accuracy"],
+            "With `--min-speed 50`": lambda name: stored("fast")[f"tuned {name}"]["accuracy"],
             "ResNet-18": lambda name: folder("baseline", name, "none"),
             "ResNet-18 with TTBN": lambda name: folder("baseline", name, "ttbn"),
         }

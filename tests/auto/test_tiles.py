@@ -20,6 +20,7 @@ from anyshift.training.diagnosis import at_chance
 from anyshift.training.settings import parse_settings
 from tests.frames import FRAME, frame, write_frames
 from tests.planning import set_planner, small_world, tints  # noqa: F401
+from tests.sites import fill
 
 MANUAL = Path(__file__).parents[2] / "docs" / "defects.md"
 
@@ -189,6 +190,11 @@ def test_good_parts_alone_flag_defects_and_grow_into_a_classifier(data, tmp_path
     recall = anyshift.evaluate(model, tmp_path / "many").targets[0].recall
     assert 0.75 <= recall["ok"] < 1 and recall["anomaly"] >= 0.9
     assert anyshift.estimate(model, data / "field").accuracy is None
+    sample = tmp_path / "sample.csv"
+    anyshift.estimate(model, tmp_path / "many", sample=sample, sample_size=110)
+    fill(sample, lambda path: Path(path).parent.name)
+    found = anyshift.estimate(model, tmp_path / "many", labels=sample)
+    assert found.accuracy == pytest.approx((100 * recall["ok"] + 10 * recall["anomaly"]) / 110)
 
     good = shutil.copytree(data / "field/ok", tmp_path / "passed/ok").parent
     moved = anyshift.update(model, data / "field", labels=good, out=tmp_path / "moved")
@@ -218,9 +224,10 @@ def test_the_rest_of_the_loop_takes_a_tiled_model(model, data, tmp_path, command
         code, _, said = command(*line.split())
         assert code == 0, said
     assert balanced(anyshift.load("proven"), field) >= 0.9
+    untrained = "--backbone test_resnet --set weights=none"
     for line, cause in {
         f"predict {run} {field} --adapt tent --out p.csv": "reads each image as tiles",
-        f"distill {run} {field} --out small": "small defects",
+        f"distill {run} {field} --out small --size 32 {untrained}": "small defects",
         f"evaluate {run} {field} --corrupt fog:1": "tiles",
     }.items():
         code, _, said = command(*line.split())

@@ -25,6 +25,8 @@ study $own/iai-distances.toml
 study l2gp-main "${photos[@]}"
 study $own/l2gp-recipe.toml --benchmark "100 epochs" --row ERM --row "L2GP, averaged"
 study $own/l2gp-recipe.toml --benchmark "8 epochs"
+study $own/iai-recipe.toml --benchmark "112 px" --row ERM --row IAI
+study $own/iai-recipe.toml --benchmark "224 px" --row ERM --row Tent-C --row Tent-B --row T3A
 
 study l2gp-main --benchmark pacs "${core[@]}" --seed 0
 study extra-methods --benchmark pacs --seed 0

@@ -1,7 +1,7 @@
 """Does IAI's re-weighting help? `python experiments/reweighting.py DATA_ROOT [STUDY_FOLDER]`.
 
-It scores each IAI model of PACS photos in the `side-by-side` study with re-weighting and without.
-The weights are the same, so the two differ by nothing else. The folder must hold those weights.
+It scores each IAI model of PACS photos in two studies with re-weighting and without. The weights
+are the same, so the two differ by nothing else. The folder must hold those weights.
 """
 
 import argparse
@@ -19,6 +19,7 @@ from anyshift.studies.aggregate import read_runs
 from anyshift.studies.provenance import provenance
 
 RESULTS = Path(__file__).parent / "results" / "reweighting.json"
+STUDIES = ("side-by-side", "iai-recipe")
 IMAGES = 1000  # of each target
 
 
@@ -41,14 +42,18 @@ def main() -> None:
     given = parser.parse_args()
     results = read_json(RESULTS) if RESULTS.exists() else {}
     for run in read_runs(given.folder):
-        wanted = run.study.startswith("side-by-side") and (run.row, run.task) == ("IAI", "photo")
+        wanted = run.study.startswith(STUDIES) and (run.row, run.task) == ("IAI", "photo")
         if wanted and run.folder.name not in results:
             model = anyshift.load(run.folder)
             targets = {
                 name: answers(model, pacs_sample(given.root, name, model.decoding, 0, IMAGES))
                 for name in PACS[1:]
             }
-            facts = {"seed": run.seed, "provenance": provenance("auto")}
+            facts = {
+                "seed": run.seed,
+                "recipe": "recipe" in run.study,
+                "provenance": provenance("auto"),
+            }
             results[run.folder.name] = facts | {"targets": targets}
             write_json(RESULTS, results)
 

@@ -54,10 +54,13 @@ def guarantee_simulation() -> str:
 @shown
 def reweighting() -> str:
     rows = []
-    for run in sorted(stored("reweighting").values(), key=lambda run: run["seed"]):
+    for run in sorted(
+        stored("reweighting").values(), key=lambda x: (x.get("recipe", 0), x["seed"])
+    ):
         off, on = (
             100 * np.array([int(bit) for target in run["targets"].values() for bit in target[name]])
             for name in ("without", "with")
         )
-        rows.append([run["seed"], f"{off.mean():.1f}", f"{on.mean():.1f}", paired_gain(on - off)])
-    return table(["Seed", "Without re-weighting", "With it", "Gain"], rows, text=0)
+        figures = f"{off.mean():.1f}", f"{on.mean():.1f}", paired_gain(on - off)
+        rows.append(["The recipe" if run.get("recipe") else "The defaults", run["seed"], *figures])
+    return table(["Settings", "Seed", "Without re-weighting", "With it", "Gain"], rows)

@@ -1,16 +1,20 @@
 """The manual's tables that come from the results in experiments/studies/."""
 
 from functools import cache
+from statistics import fmean
 
 from anyshift.studies.aggregate import Line, section_lines
 from anyshift.studies.plan import read_plans
+from anyshift.studies.published import read_published
 from anyshift.studies.results import VALIDATION, read_results
 from anyshift.studies.tables import format_gain
-from tables import NOT_RUN, ROOT, shown, table
+from tables import NOT_RUN, ROOT, shown, stored, table
 
 FOLDER = ROOT / "experiments" / "studies"
 FOUND = cache(lambda: read_results(FOLDER))
 PLANS = cache(lambda: {plan.name.removesuffix("-cpu"): plan for plan in read_plans(FOLDER)})
+
+TARGETS = {"art_painting": "Paintings", "cartoon": "Cartoons", "sketch": "Sketches"}
 
 Lines = dict[tuple[str, str], Line]  # by row and adapter
 
@@ -92,6 +96,37 @@ def l2gp_recipe() -> str:
             rows.append([title, epochs, second, *scores])
     header = ["Method", "Epochs", "Second head's loss", "Validation", "Targets", "With TTBN"]
     return table(header, rows)
+
+
+@shown
+def iai_recipe() -> str:
+    """Only the runs at the paper's image size have its figures beside them."""
+    paper, rows = read_published("iai-pacs"), []
+    for section, size in enumerate((224, 112)):
+        for (label, adapter), line in lines_of("iai-recipe", section).items():
+            if not seeds(line):
+                continue
+            cells = [*(mean(line, "photo", target) for target in TARGETS), mean(line)]
+            if size == 224 and (theirs := paper.row(label).get(adapter)):
+                keys = [*(f"photo > {target}" for target in TARGETS), "test"]
+                cells = [f"{x} ({float(theirs[k]):.1f})" for x, k in zip(cells, keys, strict=True)]
+            name = label + " with TTBN" * (adapter == "ttbn")
+            rows.append([name, size, mean(line, "", VALIDATION), *cells])
+    return table(["Method", "Pixels", "Validation", *TARGETS.values(), "Mean"], rows)
+
+
+@shown
+def target_curves() -> str:
+    rows = []
+    for name, run in stored("curve").items():
+        if name == "provenance":
+            continue
+        method, size, _ = name.split()
+        for epoch, scores in run["epochs"].items():
+            figures = scores["validation"], fmean(scores[target] for target in TARGETS)
+            when = epoch + " (chosen)" * (int(epoch) == run["chosen"])
+            rows.append([method.upper(), size, when, *(f"{100 * x:.1f}" for x in figures)])
+    return table(["Method", "Pixels", "Epoch", "Validation", "Targets"], rows)
 
 
 @shown

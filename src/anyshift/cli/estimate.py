@@ -82,7 +82,7 @@ def estimate(
     draw = shlex.join(["anyshift", "estimate", *given, "--sample", "sample.csv"])
     if result.needs_labels:
         step = f"Fill in {sample}" if sample else f"Run `{draw}`, fill in that file"
-        echo(f"This takes a few labels. {step}, and give it as --labels.")
+        echo(f"Only labels can tell the accuracy here. {step}, and give it as --labels.")
     if result.by_class and result.by_class.uneven:
         print_class_report(result.by_class.to_dict())
         echo()

@@ -14,6 +14,7 @@ from anyshift import UserError
 from anyshift.adapters import ADAPTERS
 from anyshift.data import split_validation
 from anyshift.datasets import BENCHMARKS
+from anyshift.encoders.embed import Embedder
 from anyshift.methods import METHODS
 from anyshift.studies import dry_run, jobs, running, scoring, study
 from anyshift.studies.aggregate import read_runs
@@ -70,6 +71,24 @@ def test_a_result_is_what_train_and_evaluate_give(run, root, tmp_path):
     options = {"adapter_settings": {"momentum": 0.5}, "order": "sorted", "batch_size": 5, "seed": 3}
     scores = anyshift.evaluate(model, *targets, adapt="ttbn", **options).targets
     assert list(result.accuracy["ttbn"].values()) == [score.accuracy for score in scores]
+
+
+def test_adapters_of_the_head_share_one_pass_through_the_network(run, root, tmp_path, monkeypatch):
+    def counted(self, pixels, of_pixels=Embedder.of_pixels):
+        passed.append(len(pixels))
+        return of_pixels(self, pixels)
+
+    passed, adapters = [], ["t3a", "tent-head", "none"]
+    run(file={"adapters": ["ttbn"]})
+    with monkeypatch.context() as patch:
+        patch.setattr(Embedder, "of_pixels", counted)
+        run(file={"adapters": adapters})
+    scores = read_results(tmp_path / "out").scores.values()
+    assert sum(passed) == sum(x.images for x in scores if x.protocol["adapter"] == "none")
+    [result], sketches = read_runs(tmp_path / "out"), root / "pacs/images/sketch"
+    for adapter in adapters:
+        alone = anyshift.evaluate(result.folder, sketches, adapt=adapter, order="shuffled")
+        assert result.accuracy[adapter]["sketch"] == alone.accuracy
 
 
 def test_a_skewed_order_scores_the_images_that_evaluate_does(run, root, tmp_path):

@@ -3,15 +3,19 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from anyshift.core.errors import UserError
 from anyshift.core.settings import merge
 from anyshift.data import ImageSet, concatenate
+from anyshift.encoders.devices import pick_device
+from anyshift.encoders.embed import Embedder
 from anyshift.evaluation.activations import branch_activations
 from anyshift.evaluation.metrics import score, true_labels
 from anyshift.model.model import Model
@@ -37,6 +41,19 @@ class Test:
     adapter_key: str = ""  # only a study of streams has it, and keeps each image's outcome under it
 
 
+class SharedFeatures(Embedder):
+    """Keeps each batch's features, for the next adapter that changes only the head."""
+
+    def __init__(self, model: Model, device: str) -> None:
+        super().__init__(model.classifier, pick_device(device), float32=model.active_site.float32)
+        self.kept: dict[tuple[str, bytes], Tensor] = {}
+
+    def of_rows(self, images: ImageSet, rows: np.ndarray) -> Tensor:
+        if (key := (images.fingerprint, rows.tobytes())) not in self.kept:
+            self.kept[key] = super().of_rows(images, rows)
+        return self.kept[key]
+
+
 @dataclass
 class Scorer:
     model: Model
@@ -47,6 +64,10 @@ class Scorer:
     unadapted: dict[str, np.ndarray] = field(default_factory=dict)
     branches: dict[str, list[float] | None] = field(default_factory=dict)
 
+    @cached_property
+    def features(self) -> SharedFeatures:
+        return SharedFeatures(self.model, self.device)
+
     def run(self, tests: Sequence[Test], folder: Path, run: str, origin: dict[str, Any]) -> None:
         """Run tests that share an adapter into one file, which is named after what it holds."""
         first, previous = tests[0], None
@@ -55,6 +76,8 @@ class Scorer:
         file: ScoresFile | OutcomesFile = ScoresFile(scores={}, provenance=origin)
         if first.adapter_key:
             file = OutcomesFile(key=first.adapter_key, protocol=first.protocol, provenance=origin)
+        elif predictor.adapter.head_only:  # streams have too many orders to keep
+            predictor.embedder = self.features
         for test in tests:
             sets = [self.load(images) for images in test.images]
             if isinstance(file, ScoresFile):
@@ -76,9 +99,8 @@ class Scorer:
             order = stream_order(feed.order, labels[0], seed)[: feed.length]
         whole = concatenate(sets)
         answers = np.full(len(whole), -1)
-        if (
-            predictor.adapter.name == UNADAPTED
-        ):  # skewed streams share images, whose answers stay the same
+        # Skewed streams share images, whose answers stay the same.
+        if predictor.adapter.name == UNADAPTED:
             answers = self.unadapted.setdefault(feed.images[0], answers)
         if len(new := order[answers[order] < 0]):
             used, stream = np.unique(new, return_inverse=True)

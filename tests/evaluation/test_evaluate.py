@@ -14,6 +14,7 @@ from anyshift.evaluation import evaluate as evaluating
 from anyshift.evaluation.metrics import score
 from anyshift.model.model import new_model
 from anyshift.testing import stripes
+from tests.tiny import write_folders
 
 TARGET = stripes(40, seed=3)
 
@@ -60,11 +61,12 @@ def test_a_folders_class_order_does_not_spoil_ttbn(stripes_run, stripes_folder):
     assert anyshift.evaluate(stripes_run, stripes_folder, order="sorted", **options).accuracy < 0.7
 
 
-def test_targets_count_equally_and_match_classes_by_name(stripes_run, stripes_folder, tmp_path):
-    shutil.copytree(stripes_folder / "grid", tmp_path / "Grid")
-    shutil.copytree(stripes_folder / "down", tmp_path / "across")  # mislabelled
-    shutil.copytree(stripes_folder / "down", tmp_path / "new")
-    result = anyshift.evaluate(stripes_run, stripes_folder, tmp_path)
+def test_targets_count_equally_and_match_classes_by_name(stripes_run, tmp_path):
+    unseen, mixed = write_folders(stripes(48, seed=7), tmp_path / "unseen"), tmp_path / "mixed"
+    shutil.copytree(unseen / "grid", mixed / "Grid")
+    shutil.copytree(unseen / "down", mixed / "across")  # mislabelled
+    shutil.copytree(unseen / "down", mixed / "new")
+    result = anyshift.evaluate(stripes_run, unseen, mixed)
     assert [(t.images, t.accuracy) for t in result.targets] == [(48, 1), (48, 1 / 3)]
     assert result.accuracy == pytest.approx(2 / 3)
     assert (result.known_class_accuracy, result.targets[1].unknown_classes) == (0.75, {"new": 16})

@@ -199,7 +199,7 @@ def test_a_grey_module_gets_pillows_grey():
     assert_answers(model, grey[..., 0], net.answers(batch(grey)))
     assert model.predict_proba(pictures()) == pytest.approx(net.answers(batch(grey)), abs=0.01)
     with pytest.raises(UserError, match="takes grey images, so give the one `mean`"):
-        anyshift.wrap(net, CLASSES, size=16)
+        anyshift.wrap(net, CLASSES, size=16, mean=(0.485, 0.456, 0.406), std=0.2)
 
 
 def test_a_grey_module_that_would_fold_colours_into_its_batch_gets_grey_too():

@@ -31,7 +31,7 @@ def headline() -> str:
     rows = [
         *(_pairs(label, [name]) for name, (_, label) in PAIRS.items()),
         _pairs("**Mean of the seven**", list(PAIRS)),
-        _row("The same, at 60 times the speed", "a student", *students),
+        _row("The same, about 60 times as fast", "a student", *students),
         _rare("its images that pass", "passed"),
         _rare("the others that are caught", "caught"),
         _defects("Small cracks in commutators", "tiles", "commutators/default"),

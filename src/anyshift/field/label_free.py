@@ -45,7 +45,7 @@ class Constants:
     spread: float  # the interval's half-width beyond sampling noise, in units of `exposure`
 
 
-CONSTANTS = Constants(slope=1.14, spread=0.62)
+CONSTANTS = Constants(slope=1.01, spread=0.8)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,19 @@ import argparse
 import re
 import sys
 
-from tables import ROOT, TABLES, checks, claims, default, defects, headline, speed  # noqa: F401
+from tables import (  # noqa: F401
+    ROOT,
+    TABLES,
+    checks,
+    claims,
+    default,
+    defects,
+    fast,
+    field,
+    headline,
+    speed,
+    studies,
+)
 from tables.plots import stale_plots
 
 from anyshift.core.files import write_text

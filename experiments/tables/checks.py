@@ -54,13 +54,11 @@ def guarantee_simulation() -> str:
 @shown
 def reweighting() -> str:
     rows = []
-    for run in sorted(
-        stored("reweighting").values(), key=lambda x: (x.get("recipe", 0), x["seed"])
-    ):
+    for run in sorted(stored("reweighting").values(), key=lambda x: (x["recipe"], x["seed"])):
         off, on = (
             100 * np.array([int(bit) for target in run["targets"].values() for bit in target[name]])
             for name in ("without", "with")
         )
         figures = f"{off.mean():.1f}", f"{on.mean():.1f}", paired_gain(on - off)
-        rows.append(["The recipe" if run.get("recipe") else "The defaults", run["seed"], *figures])
+        rows.append(["The recipe" if run["recipe"] else "The defaults", run["seed"], *figures])
     return table(["Settings", "Seed", "Without re-weighting", "With it", "Gain"], rows)

@@ -6,7 +6,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pandas
 import pytest
 from fastapi.testclient import TestClient
 from PIL import Image
@@ -210,9 +209,7 @@ def test_the_rest_of_the_loop_takes_a_tiled_model(model, data, tmp_path, command
     run, field = data / "model", data / "field"
     sample = write_frames(tmp_path / "sample", {"ok": 30, "pit": 30}, seed=9)
     anyshift.estimate(run, sample, sample="sample-labels.csv", sample_size=60)
-    rows = pandas.read_csv("sample-labels.csv")
-    rows["label"] = [Path(path).parent.name for path in rows.path]
-    rows.to_csv("sample-labels.csv", index=False)
+    fill("sample-labels.csv", lambda path: Path(path).parent.name)
     for line in (
         f"estimate {run} {field}",
         f"label {run} {field} --labels labels.csv --count 6 --no-page",
